@@ -1,0 +1,115 @@
+"""Every difference between the supported JAX versions, and every use of JAX's internals."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config as _config
+from jax._src import core as _core
+from jax._src import distributed as _distributed
+from jax._src.interpreters import partial_eval as _partial_eval
+from jax._src.lib.mlir.dialects import hlo as _hlo
+from jax._src.lib.mlir.dialects import sdy as _sdy
+from jax.experimental import compute_on as _compute_on
+from jax.extend.core import JaxprEqn
+
+HOST = jax.memory.Space.Host
+DEVICE = jax.memory.Space.Device
+HOST_KIND = "pinned_host"
+DEVICE_KIND = "device"
+
+_sharding_groups = itertools.count(1 << 20)
+
+
+def host_region(fn: Callable[..., Any], spaces: Any) -> Callable[..., Any]:
+    """`fn` as one call to the host's CPU, with its results in the memory `spaces`."""
+    wrap: Any = getattr(_compute_on, "compute_on2", None) or _compute_on.compute_on
+    return wrap(fn, compute_type="device_host", out_memory_spaces=spaces)
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """The equations and the constants of a jaxpr. Only 0.10 keeps them in two classes."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many constants and how many carries a `scan` equation has."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carries, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
+def typed_struct(like: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+    """An abstract array whose type carries the memory kind of `sharding`, where JAX allows it.
+
+    0.10 reads a memory kind from a `NamedSharding` only.
+    """
+    options: dict[str, Any] = {"weak_type": getattr(like, "weak_type", False)}
+    on_host = getattr(sharding, "memory_kind", None) == HOST_KIND
+    if on_host and hasattr(jax.ShapeDtypeStruct, "_memory_space"):
+        options["_memory_space"] = HOST
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding, **options)
+
+
+def abstract_type(like: Any, space: Any) -> Any:
+    """The type of an array, abstract or not, moved to the memory `space`."""
+    return type_of(like).update(memory_space=space)
+
+
+def type_of(x: Any) -> Any:
+    """The type of anything that `jit` accepts, abstract arrays included."""
+    return _core.shaped_abstractify(x)
+
+
+def trace_context() -> Any:
+    """The settings that JAX keys its own traces on, such as the current mesh and 64-bit mode."""
+    return _config.trace_context()
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded into a program, not run."""
+    return _core.unsafe_am_i_under_a_jit()
+
+
+def is_batching() -> bool:
+    """Whether a `vmap` encloses the caller."""
+    return _core.unsafe_am_i_under_a_vmap()
+
+
+def producer(value: Any) -> tuple[Any, Sequence[Any]] | None:
+    """The recorded equation that made a tracer, and its operands. Read only, as a hint."""
+    if isinstance(value, _partial_eval.DynamicJaxprTracer):
+        eqn = getattr(value, "parent", None)
+        if eqn is not None:
+            return eqn, eqn.in_tracers
+    return None
+
+
+def traced_variable(tracer: Any) -> Any:
+    """The jaxpr variable behind a tracer that has a `producer`."""
+    return tracer.val
+
+
+def lower_barrier(operands: Sequence[Any]) -> list[Any]:
+    """Emits one optimization barrier over MLIR values."""
+    return list(_hlo.OptimizationBarrierOp(list(operands)).results)
+
+
+def lower_same_sharding(operands: Sequence[Any]) -> None:
+    """Tells the partitioner to shard these MLIR values alike. `shard_alike` left JAX in 0.11."""
+    if jax.config.values.get("jax_use_shardy_partitioner", True):
+        group = next(_sharding_groups)
+        for operand in operands:
+            _sdy.sharding_group(operand, group)
+
+
+def first_process_value(key: str, value: str) -> str:
+    """Process 0's `value`, on every process. Needs no device, so it works while tracing."""
+    client = _distributed.global_state.client
+    if client is None:
+        return value
+    if jax.process_index() == 0:
+        client.key_value_set(key, value, allow_overwrite=True)
+    return client.blocking_key_value_get(key, 300_000)

@@ -1,0 +1,118 @@
+"""Primitives that return their first operand and tell the compiler something about it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from offload_opt import _compat
+
+
+def _identity(name: str) -> Primitive:
+    """A primitive that returns its first `count` operands, under every transformation."""
+    primitive = Primitive(f"offload_{name}")
+    primitive.multiple_results = True
+    primitive.def_impl(lambda *xs, count: xs[:count])
+    primitive.def_abstract_eval(lambda *xs, count: xs[:count])
+    mlir.register_lowering(primitive, lambda _, *xs, count: xs[:count])
+
+    def differentiate(primals: Any, tangents: Any, *, count: int) -> Any:
+        return primitive.bind(*primals, count=count), list(tangents[:count])
+
+    def batch(xs: Any, axes: Any, *, count: int) -> Any:
+        if name != "after" and len(set(axes)) > 1:  # The operands no longer have one shape.
+            return xs[:count], axes[:count]
+        return primitive.bind(*xs, count=count), axes[:count]
+
+    ad.primitive_jvps[primitive] = differentiate
+    batching.primitive_batchers[primitive] = batch
+    return primitive
+
+
+def _lower_as(primitive: Primitive, fn: Callable[..., Any], *platforms: str) -> None:
+    for platform in platforms:
+        mlir.register_lowering(primitive, mlir.lower_fun(fn), platform=platform)
+
+
+_after_p = _identity("after")
+mlir.register_lowering(_after_p, lambda _, *xs, count: _compat.lower_barrier(xs)[:count])
+
+
+def after(values: Sequence[Any], earlier: Sequence[Any]) -> list[Any]:
+    """`values`, which nothing may read until `earlier` exist. Unlike `lax`'s, keeps all types."""
+    if not (values and earlier):
+        return list(values)
+    return _after_p.bind(*values, *earlier, count=len(values))
+
+
+def _constrain_layout(x: Any, *, count: int) -> list[Any]:
+    return [with_layout_constraint(x, Layout(tuple(range(x.ndim))))]
+
+
+_row_major_p = _identity("row_major")
+_lower_as(_row_major_p, _constrain_layout, "tpu", "cuda")
+
+
+def row_major(x: Any) -> Any:
+    """Has the device do any transposition, which the host would otherwise inherit."""
+    return _row_major_p.bind(x, count=1)[0] if jax.typeof(x).ndim > 1 else x
+
+
+def _copy_in_a_loop(*xs: Any, count: int) -> list[Any]:
+    new, old = list(xs[:count]), list(xs[count:])
+    keep_the_loop: dict[str, Any] = {"skip-simplify-while-loops_trip-count-one": "true"}
+    with set_xla_metadata(**keep_the_loop):
+        return lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, new), (0, old))[1]
+
+
+_overwrite_p = _identity("overwrite")
+_lower_as(_overwrite_p, _copy_in_a_loop, "cuda")
+
+
+def overwrite(new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
+    """`new`, in the buffers of `old`.
+
+    A GPU region writes to host temporaries, which XLA copies over the state at the end of the
+    step, when all of them are alive. As the carry of a loop that runs once, they are copied now.
+    """
+    return _overwrite_p.bind(*new, *old, count=len(new)) if new else []
+
+
+def _group_shardings(_: Any, *xs: Any, count: int) -> Sequence[Any]:
+    _compat.lower_same_sharding(xs)
+    return xs[:count]
+
+
+_shard_like_p = _identity("shard_like")
+mlir.register_lowering(_shard_like_p, _group_shardings, cacheable=False)
+
+
+def has_hidden_sharding(x: Any) -> bool:
+    """Whether `x` is on a mesh with Auto axes, where types do not show how it is sharded."""
+    mesh = jax.typeof(x).sharding.mesh
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
+def shard_like(x: Any, model: Any) -> Any:
+    """`x`, sharded over Auto axes as `model` is."""
+    if not has_hidden_sharding(model) or jax.typeof(x).shape != jax.typeof(model).shape:
+        return x
+    return _shard_like_p.bind(x, model, count=1)[0]
+
+
+_retag_p = Primitive("offload_retag")
+_retag_p.def_impl(lambda x, *, space: x)
+_retag_p.def_abstract_eval(lambda x, *, space: x.update(memory_space=space))
+mlir.register_lowering(_retag_p, lambda _, x, *, space: [x])
+batching.defvectorized(_retag_p)
+ad.deflinear2(_retag_p, lambda ct, x, *, space: [retag(ct, x.aval.memory_space)])
+
+
+def retag(x: Any, space: Any) -> Any:
+    """Changes the memory space in a type and moves nothing. For use inside a region."""
+    return x if jax.typeof(x).memory_space == space else _retag_p.bind(x, space=space)

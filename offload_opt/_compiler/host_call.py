@@ -1,0 +1,64 @@
+"""Stages one region as a call to the host."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from offload_opt import _compat
+from offload_opt._compat import DEVICE, HOST
+from offload_opt._compiler import hints, replay
+from offload_opt._compiler.graph import Value
+from offload_opt._compiler.program import Region
+
+# Far longer than any matmul, so the scheduler puts all the device work it can beside the call.
+_LATENCY_NS = 10**7
+
+
+def is_on_host(x: Any) -> bool:
+    return jax.typeof(x).memory_space == HOST
+
+
+def move(x: Any, space: Any) -> Any:
+    """`x` in the memory `space`. A copy from host to host does not compile for GPUs."""
+    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
+
+
+def outbound(region: Region, value: Value, x: Any) -> Any:
+    """A device operand as it should cross the link."""
+    if value in region.narrowed:
+        x = x.astype(region.narrowed[value])
+    return hints.row_major(x)
+
+
+def restore_type(x: Any, value: Value) -> Any:
+    """Undoes the narrowing of a value that has crossed the link."""
+    return x if jax.typeof(x).dtype == value.aval.dtype else x.astype(value.aval.dtype)
+
+
+def compute(region: Region, operands: Sequence[Any], piece: Any = None) -> tuple[list, list]:
+    """The region's own work, as host code: its results for the host and for the device."""
+    known = {v: restore_type(x, v) for v, x in zip(region.inputs, operands, strict=True)}
+    replay.run(region.nodes, known, host=True, piece=piece)
+    to_device = [known[v] for v in region.to_device]
+    for index, value in enumerate(region.to_device):
+        if value in region.narrowed:
+            to_device[index] = to_device[index].astype(region.narrowed[value])
+    return [known[v] for v in region.to_host], to_device
+
+
+def call(
+    region: Region, body: Callable[..., tuple[list, list]], operands: Sequence[Any]
+) -> tuple[list, list]:
+    """Calls `body` on the host. It sees device types, and returns what `compute` does."""
+
+    def enter(*args: Any) -> tuple[list, list]:
+        # XLA can simplify `x * 1` to `x`, and a region that returns its operand aborts it.
+        typed = [hints.retag(x, DEVICE) for x in args]
+        return body(*typed)
+
+    spaces = ([HOST] * len(region.to_host), [DEVICE] * len(region.to_device))
+    with jax.named_scope("offload_host"), set_xla_metadata(latency_metadata=_LATENCY_NS):
+        return _compat.host_region(enter, spaces)(*operands)

@@ -1,0 +1,67 @@
+"""Cuts a graph into tasks, each one leaf's work between two points where leaves meet."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from offload_opt._compiler.graph import Graph, Node, Value
+
+_NO_LANE, _MANY_LANES = -1, -2
+
+
+@dataclasses.dataclass(eq=False)
+class Task:
+    """Nodes that need only earlier phases, the shared task of their phase, and each other."""
+
+    phase: int
+    lane: int
+    """Negative for the shared task: schedules, counters, and sums over all leaves."""
+    ready: float
+    """When the lane's last input exists, on the scale of `cut`'s argument."""
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+
+
+def cut(graph: Graph, large: int, ready: Mapping[Value, float]) -> list[Task]:
+    """Tasks in the order they should run. Arrays of `large` elements or more join a lane."""
+    lane_of = _lanes(graph, large)
+    lane_ready: dict[int, float] = {}
+    for value, time in ready.items():
+        if value in lane_of:
+            lane_ready[lane_of[value]] = max(time, lane_ready.get(lane_of[value], time))
+
+    made_at: dict[Value, tuple[int, int]] = {}
+    tasks: dict[tuple[int, int], Task] = {}
+    last_effect: list[tuple[int, int]] = []
+    for node in graph.nodes:
+        sources = [made_at[value] for value in node.inputs if value in made_at]
+        if node.eqn.effects:
+            sources += last_effect
+        lane = next((lane_of[value] for value in node.values if value in lane_of), None)
+        if lane is None:
+            seen = {source for _, source in sources} - {_NO_LANE}
+            lane = _MANY_LANES if len(seen) > 1 else next(iter(seen), _NO_LANE)
+        phase = max((p + (0 <= source != lane) for p, source in sources), default=0)
+        made_at.update(dict.fromkeys(node.outputs, (phase, lane)))
+        if node.eqn.effects:
+            last_effect = [(phase, lane)]
+        key = (phase, max(lane, _NO_LANE))
+        if key not in tasks:
+            tasks[key] = Task(*key, lane_ready.get(lane, 0.0))
+        tasks[key].nodes.append(node)
+    # With nothing else to go on, later leaves come first, as they do in a backward pass.
+    return sorted(tasks.values(), key=lambda t: (t.phase, t.lane >= 0, t.ready, -t.lane))
+
+
+def _lanes(graph: Graph, large: int) -> dict[Value, int]:
+    def is_large(value: Value) -> bool:
+        return bool(value.shape) and value.size >= large
+
+    joined = DisjointSet(filter(is_large, graph.inputs))
+    for node in graph.nodes:
+        arrays = list(filter(is_large, node.values))
+        for value in arrays:
+            joined.add(value)
+            joined.merge(arrays[0], value)
+    numbers: dict[Value, int] = {}
+    return {value: numbers.setdefault(joined[value], len(numbers)) for value in joined}

@@ -1,0 +1,81 @@
+"""Finds how to cut a large leaf into slices, and which buffers the results can reuse."""
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from offload_opt._compiler import rules
+from offload_opt._compiler.graph import Node, Value
+
+
+def elementwise_runs(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Reorders nodes into runs: elementwise work on one shape, or anything else."""
+    level: dict[Value, int] = {}
+    runs: dict[tuple[int, tuple[int, ...]], list[Node]] = {}
+    for node in nodes:
+        elementwise = rules.is_array_elementwise(node)
+        at = max((level.get(value, 0) for value in node.inputs), default=0)
+        at += at % 2 != elementwise
+        level.update(dict.fromkeys(node.outputs, at))
+        runs.setdefault((at, node.outputs[0].shape if elementwise else ()), []).append(node)
+    return [runs[key] for key in sorted(runs)]
+
+
+def view(values: Sequence[Value], wanted: int) -> tuple[tuple[int, ...], int] | None:
+    """A shape for arrays of one shape, and an axis of it that gives about `wanted` slices.
+
+    One axis becomes (shards, pieces, rest), so that however the array is sharded, every piece
+    takes the same part of every shard and slicing needs no collective. None if no axis divides.
+    """
+    shape = values[0].shape
+    specs = {tuple(value.aval.sharding.spec) for value in values}
+    if len(specs) > 1:
+        return None
+    shards = max(visible_devices(value.aval) for value in values)
+    best = None
+    for axis, length in enumerate(shape):
+        # TPUs store the last two axes in 8 x 128 tiles; a cut through a tile is a copy.
+        tile = {len(shape) - 1: 128, len(shape) - 2: 8}.get(axis, 1)
+        if length % (shards * tile):
+            continue
+        units = length // (shards * tile)
+        choices = [n for n in range(2, min(units, 4 * wanted) + 1) if units % n == 0]
+        count = next((n for n in choices if n >= wanted), max(choices, default=0))
+        if count and (best is None or best[0][best[1]] < min(count, wanted)):
+            parts = (shards, count, length // (shards * count))
+            best = (*shape[:axis], *parts, *shape[axis + 1 :]), axis + 1
+    return best
+
+
+def visible_devices(aval: Any) -> int:
+    """How many ways a type says that its array could be sharded."""
+    mesh = aval.sharding.mesh
+    return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
+def ancestors_to_overwrite(
+    nodes: Sequence[Node], results: Sequence[Value], suits: Callable[[Value, Value], bool]
+) -> dict[Value, Value | None]:
+    """Pairs each result with the nearest unclaimed input that it is computed from and `suits`."""
+    maker = {value: node for node in nodes for value in node.outputs}
+    pairs: dict[Value, Value | None] = {}
+    claimed: set[Value] = set()
+    for result in results:
+        pairs[result] = None
+        queue, seen = collections.deque([result]), {result}
+        while queue:
+            value = queue.popleft()
+            if value in maker:
+                fresh = [v for v in maker[value].inputs if v.shape and v not in seen]
+                seen.update(fresh)
+                queue.extend(fresh)
+            elif value not in claimed and _same_type(value, result) and suits(result, value):
+                pairs[result] = value
+                claimed.add(value)
+                break
+    return pairs
+
+
+def _same_type(a: Value, b: Value) -> bool:
+    return a.aval.update(weak_type=False) == b.aval.update(weak_type=False)

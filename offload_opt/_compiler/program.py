@@ -1,0 +1,107 @@
+"""A scheduled program: what `schedule` gives, `emit` runs and `explain` describes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from offload_opt._compiler.graph import Graph, Node, Value
+from offload_opt._compiler.place import Ports
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """One host call. A value that both sides need is in both lists of results."""
+
+    nodes: list[Node]
+    inputs: list[Value]
+    to_host: list[Value]
+    to_device: list[Value]
+    buffers: dict[Value, Value | None]
+    """For results that stay on the host, the state that each replaces."""
+    narrowed: dict[Value, Any]
+    """The values that cross the link in a narrower type, and that type."""
+
+    def link_bytes(self, value: Value) -> int:
+        narrow = self.narrowed.get(value)
+        return value.nbytes if narrow is None else value.size * narrow.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Control:
+    """Control flow on the device, with programs of its own as bodies."""
+
+    node: Node
+    ports: Ports
+    bodies: list[Program]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pieces:
+    """Elementwise work on one large leaf, done in a loop over slices of it."""
+
+    inputs: list[Value]
+    ports: Ports
+    buffers: dict[Value, Value | None]
+    """Each result, and the input whose memory it overwrites."""
+    view: tuple[int, ...]
+    """The leaf's shape with one axis split in three: shards, pieces, rows of a piece."""
+    axis: int
+    """The axis of `view` that counts pieces."""
+    nodes: list[Node]
+    steps: list[Step] | None
+    """The same work around one region, for TPUs. A GPU region would copy the whole leaf on
+    every turn, so there, and where this is None, the slices are streamed through the device."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """Sends a device value to host memory."""
+
+    value: Value
+
+
+Step = Node | Region | Control | Pieces | Store
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Work that is in flight together. Its transfers wait for an earlier group's `results`."""
+
+    steps: list[Step]
+    results: list[Value]
+    """Empty for work that moves nothing, which neither waits nor is waited for."""
+    window: int = 1
+    """How many groups back that earlier one is."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    graph: Graph
+    ports: Ports
+    groups: list[Group]
+
+    def steps(self) -> Iterator[Step]:
+        for group in self.groups:
+            yield from group.steps
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"group {number}: " + "; ".join(map(_describe, group.steps))
+            for number, group in enumerate(self.groups)
+        )
+
+
+def _describe(step: Step) -> str:
+    match step:
+        case Node():
+            return step.name
+        case Region():
+            return f"host({' '.join(node.name for node in step.nodes)})"
+        case Control():
+            return f"{step.node.name}({' | '.join(map(str, step.bodies))})"
+        case Pieces():
+            return f"{step.view[step.axis]} pieces({'; '.join(map(_describe, step.steps or step.nodes))})"
+        case Store():
+            return "store"

@@ -1,0 +1,68 @@
+"""Which primitives may run on the host. One that is not listed runs on the device."""
+
+import jax
+import jax.numpy as jnp
+
+from offload_opt._compiler.graph import Node, Value
+
+_ELEMENTWISE = frozenset(
+    """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
+    convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt imag
+    integer_pow is_finite le log log1p log2 logistic lt max min mul ne neg not or pow pvary real
+    reduce_precision
+    rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh
+    sqrt square stop_gradient sub tan tanh xor
+    """.split()
+)
+
+# These mix elements, which on a sharded array would put a collective in host code.
+_WHOLE_ARRAY = frozenset(
+    """
+    argmax argmin broadcast_in_dim concatenate dot_general dynamic_slice dynamic_update_slice iota
+    pad reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reshape rev slice squeeze
+    transpose
+    """.split()
+)
+
+
+def is_fill(node: Node) -> bool:
+    """Whether the node spreads one scalar over an array."""
+    return node.name == "broadcast_in_dim" and not node.inputs[0].shape
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether each element of the result needs only scalars and the same element of others."""
+    if not (node.name in _ELEMENTWISE or is_fill(node)):
+        return False
+    shape = node.outputs[0].shape
+    return all(_has_host_type(v) and v.shape in ((), shape) for v in node.values)
+
+
+def is_array_elementwise(node: Node) -> bool:
+    """Elementwise work on an array. Scalar work is too small to be worth a trip."""
+    return is_elementwise(node) and bool(node.outputs[0].shape) and node.outputs[0].size > 0
+
+
+def obstacle_to_host(node: Node, *, may_be_sharded: bool) -> str | None:
+    """The primitive that keeps a control-flow node out of a host region, if there is one."""
+    if not node.bodies:
+        whole = node.name in _WHOLE_ARRAY and all(map(_has_host_type, node.values))
+        return None if is_elementwise(node) or (whole and not may_be_sharded) else node.name
+    if not all(_has_host_type(v) and v.size for v in node.values):
+        return node.name
+    if node.name == "scan" and may_be_sharded:
+        (body,) = node.bodies
+        pairs = zip(node.values, body.inputs + body.outputs, strict=True)
+        if any(outer.shape != inner.shape for outer, inner in pairs):
+            return "scan along an axis"
+    inner_nodes = (inner for body in node.bodies for inner in body.nodes)
+    found = (obstacle_to_host(inner, may_be_sharded=may_be_sharded) for inner in inner_nodes)
+    return next(filter(None, found), None)
+
+
+def _has_host_type(value: Value) -> bool:
+    dtype = getattr(value.aval, "dtype", None)
+    if dtype is None or jnp.issubdtype(dtype, jax.dtypes.extended):
+        return False
+    return dtype != jax.dtypes.float0
