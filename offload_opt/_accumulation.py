@@ -1,0 +1,49 @@
+"""`optax.MultiSteps`, the one wrapper that is known by name."""
+
+import copy
+import inspect
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+
+def with_cheap_micro_steps(inner: Any) -> Any:
+    """`inner`, but a `MultiSteps` runs its optimizer only on the micro-step that keeps the result."""
+    steps = getattr(inner.update, "__self__", None)
+    if type(steps) is not optax.MultiSteps or inner.update != steps.update:
+        return inner
+    accumulator = copy.copy(steps)
+    accumulator._opt = optax.with_extra_args_support(optax.set_to_zero())
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        # A jit is traced once and inlined by the splitter; here it also gives the updates' types.
+        whole_step = jax.jit(lambda: steps.update(grads, state, params, **extra))
+        types = whole_step.eval_shape()[0]
+
+        def accumulate() -> tuple[Any, Any]:
+            _, new = accumulator.update(grads, state._replace(inner_opt_state=optax.EmptyState()), params)
+            zeros = jax.tree.map(jnp.zeros_like, types)
+            return zeros, new._replace(inner_opt_state=state.inner_opt_state)
+
+        is_last = state.mini_step == steps._every_k_schedule(state.gradient_step) - 1
+        return lax.cond(is_last, whole_step, accumulate)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def refuse_enclosing_multi_steps() -> None:
+    """`MultiSteps` selects between old and new state on the device, which host state cannot do.
+
+    It would fail after `update` has returned, in words that do not name the cure. Only the call
+    stack shows it in time.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code is optax.MultiSteps.init.__code__:
+            raise ValueError(
+                "MultiSteps(offload(tx), k) would bring the state to the device on every "
+                "micro-step. Wrap outermost: offload(optax.MultiSteps(tx, k))."
+            )

@@ -1,0 +1,106 @@
+"""Reads a call's arguments as `jax.jit` would: static, dynamic, donated, and where."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from offload_opt._flat import Path, label
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def _positional_names(fun: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(fun).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Some of a function's arguments, such as the static ones."""
+
+    numbers: tuple[int, ...]
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, fun: Callable[..., Any], numbers: Any, names: Any) -> Choice:
+        """As in `jax.jit`, giving only numbers or only names implies the other."""
+        known = _positional_names(fun)
+        by_number = tuple(numbers) if isinstance(numbers, Iterable) else () if numbers is None else (numbers,)
+        by_name = (names,) if isinstance(names, str) else tuple(names or ())
+        if names is None:
+            by_name = tuple(name for i, name in enumerate(known) if i in by_number)
+        elif numbers is None:
+            by_number = tuple(i for i, name in enumerate(known) if name in by_name)
+        return cls(by_number, by_name)
+
+    def holds(self, key: int | str, positional: int) -> bool:
+        if isinstance(key, str):
+            return key in self.names
+        return key in self.numbers or key - positional in self.numbers
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One call's dynamic leaves, and everything else about it, which is hashable."""
+
+    leaves: list[Any]
+    structure: Any
+    """Of `(args, kwargs)`, without the static ones."""
+    static: tuple[tuple[int | str, type, Any], ...]
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], static: Choice) -> Call:
+        named = [*enumerate(args), *sorted(kwargs.items())]
+        fixed = {key: x for key, x in named if static.holds(key, len(args))}
+        dynamic = (
+            tuple(x for i, x in enumerate(args) if i not in fixed),
+            {name: x for name, x in kwargs.items() if name not in fixed},
+        )
+        leaves, structure = jax.tree.flatten(dynamic)
+        return cls(leaves, structure, tuple((key, type(x), x) for key, x in fixed.items()))
+
+    def rebuild(self, leaves: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = self.structure.unflatten(leaves)
+        args = list(args)
+        for key, _, x in self.static:
+            if isinstance(key, str):
+                kwargs[key] = x
+            else:
+                args.insert(key, x)
+        return args, kwargs
+
+    def describe(self, fun: Callable[..., Any], donated: Choice) -> list[tuple[str, Path, bool]]:
+        """For each leaf: its name, its path within its argument, and whether it is donated."""
+        names = _positional_names(fun)
+        args, kwargs = self.rebuild(self.leaves)
+        fixed = {key for key, *_ in self.static}
+        described = []
+        for key, argument in [*enumerate(args), *sorted(kwargs.items())]:
+            if key in fixed:
+                continue
+            root = key if isinstance(key, str) else names[key] if key < len(names) else f"args[{key}]"
+            for path, _ in jax.tree.leaves_with_path(argument):
+                described.append((label(root, path), tuple(path), donated.holds(key, len(args))))
+        return described
+
+
+def spread_shardings(prefix: Any, tree: Any, option: str) -> list[Any]:
+    """An entry of `prefix` for each leaf of `tree`."""
+    entries: list[Any] = []
+
+    def add(entry: Any, subtree: Any) -> None:
+        entries.extend([entry] * len(jax.tree.leaves(subtree)))
+
+    try:
+        jax.tree.map(add, prefix, tree, is_leaf=lambda x: x is None)
+    except ValueError as error:
+        raise ValueError(f"{option} must be a prefix of the pytree it describes: {error}") from None
+    return entries

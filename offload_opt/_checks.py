@@ -1,0 +1,85 @@
+"""Turns mismatched arguments into one error that names the leaf."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding
+
+from offload_opt import _compat, _observer, _owners
+from offload_opt._flat import Flat, label
+
+
+def require_optimizer(tx: Any, caller: str) -> None:
+    if not isinstance(tx, type) and all(callable(getattr(tx, n, None)) for n in ("init", "update")):
+        return
+    hint = " Call the factory first, as in optax.adamw(1e-3)." if callable(tx) else ""
+    raise TypeError(
+        f"{caller} needs an optax optimizer, with init and update, but got {tx!r:.100}.{hint}"
+    )
+
+
+def first_difference(found: Flat, expected: Flat, root: str, *, dtypes: bool = False) -> str | None:
+    """Describes the first leaf at which two pytrees differ."""
+    mine, theirs = dict(found.items()), dict(expected.items())
+    for path, leaf in theirs.items():
+        if path not in mine:
+            return f"{label(root, path)} is missing"
+        if np.shape(mine[path]) != np.shape(leaf):
+            return f"{label(root, path)} has shape {np.shape(mine[path])}, not {np.shape(leaf)}"
+        if dtypes and getattr(mine[path], "dtype", leaf.dtype) != leaf.dtype:
+            return f"{label(root, path)} has type {mine[path].dtype}, not {leaf.dtype}"
+    return next((f"{label(root, path)} is not expected" for path in mine if path not in theirs), None)
+
+
+def require_matching_state(init: Callable[[], Flat], state: Flat) -> None:
+    """Raises if `state` is not what `init` gives. Only called once something looks wrong."""
+    try:
+        expected = init()
+    except Exception:  # The optimizer's own error is then the better one.
+        return
+    if difference := first_difference(state, expected, "state"):
+        raise ValueError(
+            f"The optimizer state does not match the gradients: {difference}. Pass the state that "
+            "this optimizer's init gave for these parameters, as in update(grads, state, params)."
+        )
+
+
+def same_layout(a: Any, b: Any, ndim: int) -> bool:
+    """Whether two shardings put the same shards on the same devices, in whichever memory."""
+    if any(isinstance(getattr(s, "mesh", None), AbstractMesh) for s in (a, b)):
+        if not (isinstance(a, NamedSharding) and isinstance(b, NamedSharding)):
+            return False
+        a, b = (NamedSharding(s.mesh.abstract_mesh, s.spec) for s in (a, b))
+    kind = _compat.DEVICE_KIND
+    return a.with_memory_kind(kind).is_equivalent_to(b.with_memory_kind(kind), ndim)
+
+
+def _visible_sharding(x: Any) -> Any:
+    if (sharding := _observer.sharding_of(x)) is not None:
+        return sharding
+    if isinstance(x, jax.core.Tracer):
+        typed = jax.typeof(x).sharding
+        return typed if typed.mesh.explicit_axes and not typed.mesh.auto_axes else None
+    return None
+
+
+def require_matching_shardings(
+    state: Flat, on_host: Sequence[bool], overrides: Sequence[Any], root: str, others: Flat
+) -> None:
+    """Compares offloaded state with its parameters or gradients, where both can be seen."""
+    owners = _owners.find(state, others)
+    for (path, x), flag, override, owner in zip(state.items(), on_host, overrides, owners, strict=True):
+        if not flag or owner is None or np.shape(others.arrays[owner]) != x.shape:
+            continue
+        mine, theirs = _visible_sharding(x), override or _visible_sharding(others.arrays[owner])
+        if mine is None or theirs is None or same_layout(mine, theirs, x.ndim):
+            continue
+        if root == "grads" and same_layout(_owners.replicated_like(mine), theirs, x.ndim):
+            continue  # Each device cuts its own shard from a whole gradient.
+        name = "state_sharding asks for" if override else f"{label(root, others.paths[owner])} has"
+        raise ValueError(
+            f"{label('state', path)} has sharding {mine}, but {name} {theirs}. Shard gradients as "
+            "their parameters, and move the state with offload_opt.place(tx, state, params)."
+        )

@@ -1,0 +1,202 @@
+"""`jit`: `jax.jit`, with donation that is safe when arrays live in different memories.
+
+JAX gives a donated argument to the first result of its shape and dtype, whichever memory each is
+in, and XLA aborts on a mixed pair. So the function is compiled with its results reordered, such
+that each donated argument first meets a partner in its own memory.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from offload_opt import _compat, _observer, _owners, _pairing, _stages
+from offload_opt._arguments import Call, Choice, spread_shardings
+
+GPU_OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
+
+
+def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """`jax.jit`, with the same options, for steps that donate offloaded state.
+
+    Any arguments may be donated, and results may come in any order: host state is updated in
+    place. A donated array that no result can replace is left alive. On a GPU it also turns on
+    the scheduler that runs host calls beside device work.
+
+    Raises:
+      ValueError: when called with donated state that is on the device. Nothing is donated.
+    """
+    if fun is None:
+        return functools.partial(jit, **options)
+    return Jitted(fun, options)
+
+
+class Jitted:
+    def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
+        jax.jit(fun, **options)  # Checks the options, in JAX's words.
+        functools.update_wrapper(self, fun, updated=())
+        options = dict(options)
+        self._fun = fun
+        self._static = Choice.of(fun, options.pop("static_argnums", None), options.pop("static_argnames", None))
+        self._donated = Choice.of(fun, options.pop("donate_argnums", None), options.pop("donate_argnames", None))
+        self._in_shardings = options.pop("in_shardings", None)
+        self._out_shardings = options.pop("out_shardings", None)
+        self._options = options
+        self._arguments: dict[Any, _Arguments] = {}
+        self._programs: dict[Any, _stages.Reordered] = {}
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        program, leaves = self._prepare(args, kwargs)
+        return program.results(program.jitted(*program.arguments(leaves)))
+
+    def trace(self, *args: Any, **kwargs: Any) -> _stages.Traced:
+        program, leaves = self._prepare(args, kwargs)
+        return _stages.Traced(program.jitted.trace(*program.arguments(leaves)), program)
+
+    def lower(self, *args: Any, **kwargs: Any) -> _stages.Lowered:
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self.trace(*args, **kwargs).out_info
+
+    def clear_cache(self) -> None:
+        self._programs.clear()
+
+    def _cache_size(self) -> int:
+        return len(self._programs)
+
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[_stages.Reordered, list[Any]]:
+        call = Call.of(args, kwargs, self._static)
+        shape = (call.structure, call.static)
+        try:
+            known = self._arguments.get(shape)
+        except TypeError as error:
+            raise ValueError(f"Static arguments must be hashable: {error}") from None
+        arguments = known or self._arguments.setdefault(shape, self._describe(call))
+        nested = _compat.is_staging() or any(isinstance(x, jax.core.Tracer) for x in call.leaves)
+        leaves = call.leaves if nested else _committed(call.leaves, arguments)
+        signature = tuple(map(_signature, leaves))
+        key = (shape, signature, nested, _compat.trace_context())
+        if key not in self._programs:
+            self._programs[key] = self._build(call, leaves, arguments, nested)
+        return self._programs[key], leaves
+
+    def _describe(self, call: Call) -> _Arguments:
+        described = call.describe(self._fun, self._donated)
+        args, kwargs = call.structure.unflatten(call.leaves)
+        prefix = tuple(self._in_shardings) if isinstance(self._in_shardings, list) else self._in_shardings
+        if kwargs and prefix is not None:
+            raise ValueError("Keyword arguments cannot be used together with in_shardings.")
+        shardings = spread_shardings(prefix, (args, kwargs) if prefix is None else args, "in_shardings")
+        return _Arguments(*([item[i] for item in described] for i in range(3)), shardings)
+
+    def _build(self, call: Call, leaves: list[Any], arguments: _Arguments, nested: bool) -> _stages.Reordered:
+        fun, call = self._fun, dataclasses.replace(call, leaves=[])
+        shardings = [_observer.sharding_of(x) for x in leaves]
+        tracers: list[Any] = []
+
+        def flat_fun(*flat: Any) -> Any:
+            tracers[:] = flat
+            for tracer, sharding in zip(flat, shardings, strict=True):
+                _observer.note_sharding(tracer, sharding)
+            args, kwargs = call.rebuild(flat)
+            return fun(*args, **kwargs)
+
+        flat_fun.__name__ = getattr(fun, "__name__", "step")
+        inner = jax.jit(flat_fun)
+        with _observer.observing() as observer:
+            traced = inner.trace(*leaves)
+        donated = [] if nested else [i for i, flag in enumerate(arguments.donated) if flag]
+        for index in donated:
+            if id(tracers[index]) in observer.slipped:
+                raise ValueError(
+                    f"{arguments.names[index]} is donated, and is in device memory though it is "
+                    "offloaded state. Nothing was donated. Move it first: "
+                    "state = offload_opt.place(tx, state, params)."
+                )
+        tracers.clear()
+
+        results, structure = jax.tree.flatten_with_path(traced.out_info)
+        out_shardings = spread_shardings(self._out_shardings, traced.out_info, "out_shardings")
+        in_types, out_types = traced.jaxpr.in_avals[-len(leaves) :], traced.jaxpr.out_avals
+        pairs = _pairing.pair(
+            [(_buffer_kind(in_types[i], shardings[i]), arguments.paths[i]) for i in donated],
+            [(_buffer_kind(t, s), tuple(p)) for (p, _), t, s in zip(results, out_types, out_shardings, strict=True)],
+        )
+        donated = [donated[index] for index in pairs]
+        kept = sorted(set(range(len(leaves))) - set(donated))
+        order = [*pairs.values(), *sorted(set(range(len(results))) - set(pairs.values()))]
+        layout = _stages.Layout(call.structure, structure, donated, kept, order)
+
+        def reordered(given: list[Any], others: list[Any]) -> list[Any]:
+            flat = jax.tree.leaves(inner(*layout.merge(given, others)))
+            return [flat[index] for index in order]
+
+        reordered.__name__ = flat_fun.__name__
+        options = dict(self._options)
+        if self._in_shardings is not None:
+            options["in_shardings"] = layout.arguments(arguments.shardings)
+        if self._out_shardings is not None:
+            options["out_shardings"] = [out_shardings[index] for index in order]
+        if donated:
+            # JAX drops unused arguments before it pairs the rest, which would shift every pair.
+            options.update(donate_argnums=0, keep_unused=True)
+        if not nested and jax.default_backend() == "gpu":
+            options["compiler_options"] = GPU_OVERLAP | (options.get("compiler_options") or {})
+        return _stages.Reordered(**vars(layout), jitted=jax.jit(reordered, **options))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arguments:
+    """An entry for each dynamic leaf."""
+
+    names: list[str]
+    paths: list[Any]
+    donated: list[bool]
+    shardings: list[Any]
+
+
+def _signature(x: Any) -> Any:
+    return _compat.type_of(x), _observer.sharding_of(x)
+
+
+def _buffer_kind(aval: Any, sharding: Any) -> Any:
+    kind = getattr(getattr(sharding, "sharding", sharding), "memory_kind", None)
+    on_host = aval.memory_space == _compat.HOST if kind is None else kind == _compat.HOST_KIND
+    return aval.shape, aval.dtype, on_host
+
+
+def _committed(leaves: Sequence[Any], arguments: _Arguments) -> list[Any]:
+    """Binds loose arguments to the devices of the others, where the step's results will be.
+
+    The second step then looks like the first, and compiles nothing. NumPy batches stay loose.
+    """
+    leaves = list(leaves)
+    loose = []
+    for index, (x, asked) in enumerate(zip(leaves, arguments.shardings, strict=True)):
+        sharding = _observer.sharding_of(x)
+        if isinstance(x, jax.ShapeDtypeStruct):
+            if sharding is None and isinstance(asked, jax.sharding.Sharding):
+                sharding = asked
+            if sharding is not None:
+                leaves[index] = _compat.typed_struct(x, x.format if x.sharding else sharding)
+        elif sharding is None and isinstance(asked, jax.sharding.Sharding):
+            leaves[index] = jax.device_put(x, asked)
+        elif sharding is None and asked is None:
+            if isinstance(x, jax.Array) or arguments.donated[index] or np.ndim(x) == 0:
+                loose.append(index)
+    if loose:
+        bound = [x for x in leaves if isinstance(x, jax.Array) and x.committed]
+        if bound:
+            home = _owners.default_sharding(bound)
+            for index in loose:
+                leaves[index] = jax.device_put(leaves[index], home)
+    return leaves

@@ -1,0 +1,73 @@
+"""Builds an optimizer's first state on the host, without the device ever holding it."""
+
+from typing import Any
+
+import jax
+
+from offload_opt import _capacity, _compat, _observer, _owners, _selection
+from offload_opt._compiler import hints
+from offload_opt._compiler.graph import readers
+from offload_opt._compiler.schedule import Strategy
+from offload_opt._flat import Flat, label
+from offload_opt._options import Options
+from offload_opt._split import Traced
+from offload_opt._state_sharding import Overrides, constrain
+
+
+def initial_state(optimizer: Any, options: Options, params: Flat) -> Flat:
+    traced = Traced.of(lambda p: (optimizer.init(p),), params)
+    types = traced.types(0)
+    eager = not _compat.is_staging() and not any(map(_is_tracer, params.arrays))
+    visible = eager or any(_observer.sharding_of(x) is not None for x in params.arrays)
+    shardings = _owners.shardings(types, params) if visible else [None] * len(types.arrays)
+    on_host = _selection.choose(options, types, params, shardings)
+    overrides = Overrides.find(options, types, on_host, params)
+    if overrides.of_params:
+        traced = Traced.of(lambda p: (optimizer.init(overrides.spread(p)),), params)
+    used = _used_parameters(traced, params)
+
+    def build(arrays: list[Any]) -> Flat:
+        return traced.run([params.holding(arrays)], {}, {0: on_host}, Strategy())[0]
+
+    if not eager:
+        state = (build if _compat.is_staging() else jax.jit(build))(used)
+        return _follow_parameters(state, params, overrides)
+    targets = [
+        (override or sharding).with_memory_kind(_compat.HOST_KIND if flag else _compat.DEVICE_KIND)
+        for sharding, override, flag in zip(shardings, overrides.of_state, on_host, strict=True)
+    ]
+    _capacity.require_room(map(_compat.typed_struct, types.arrays, targets))
+    if not targets:
+        return types
+    return jax.jit(build, out_shardings=types.holding(targets))(used)
+
+
+def _is_tracer(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def _used_parameters(traced: Traced, params: Flat) -> list[Any]:
+    """The parameters whose values `init` reads, and None for those that only lend a shape."""
+    read = {*readers(traced.graph), *traced.graph.outputs}
+    used = [x if v in read else None for v, x in zip(traced.graph.inputs, params.arrays, strict=True)]
+    for path, x in zip(params.paths, used, strict=True):
+        if isinstance(x, jax.ShapeDtypeStruct):
+            raise TypeError(
+                f"This optimizer's init reads the value of {label('params', path)}, which is "
+                "abstract. Pass real arrays, or call offload_opt.abstract_state(tx, params)."
+            )
+    return used
+
+
+def _follow_parameters(state: Flat, params: Flat, overrides: Overrides) -> Flat:
+    """Under `jit` on Auto axes, new arrays would otherwise be replicated."""
+    arrays = []
+    owners = _owners.find(state, params, guess=True)
+    for x, owner, override in zip(state.arrays, owners, overrides.of_state, strict=True):
+        if override is not None:
+            x = constrain(x, override)
+            _observer.note_sharding(x, override)
+        elif owner is not None and _is_tracer(params.arrays[owner]):
+            x = hints.shard_like(x, params.arrays[owner])
+        arrays.append(x)
+    return state.holding(arrays)

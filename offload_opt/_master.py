@@ -1,0 +1,97 @@
+"""Master weights: any optimizer, run on a wider copy of low-precision parameters."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from offload_opt._flat import is_array
+
+
+class Masters(NamedTuple):
+    weights: Any
+    """Shaped like the parameters, with None where a parameter is wide enough already."""
+    fingerprint: jax.Array
+    """Of the parameters as the last step left them."""
+
+
+class MasterState(NamedTuple):
+    """The state of an optimizer with `master_dtype`."""
+
+    inner: optax.OptState
+    master: Masters
+
+
+def add_update(param: Any, update: Any) -> Any:
+    """What `optax.apply_updates` computes for one leaf."""
+    return optax.apply_updates(param, update)
+
+
+def _map(fn: Any, weights: Any, *others: Any) -> Any:
+    return jax.tree.map(fn, weights, *others, is_leaf=lambda x: x is None)
+
+
+def _scramble(bits: jax.Array) -> jax.Array:
+    bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1)
+    return (bits ^ (bits >> 13)) * np.uint32(0x7FEB352D)
+
+
+def _fingerprint(weights: Any, params: Any) -> jax.Array:
+    """A sum of hashes of each element and its position, so that no order of adding matters."""
+    leaves = jax.tree.leaves(_map(lambda w, p: None if w is None else p, weights, params))
+    total = jnp.zeros((), jnp.uint32)
+    for number, leaf in enumerate(leaves):
+        bits = lax.bitcast_convert_type(leaf, jnp.dtype(f"uint{8 * leaf.dtype.itemsize}"))
+        position = np.uint32(number)
+        for axis in range(leaf.ndim):
+            position = position * np.uint32(0x01000193) + lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)
+        total += _scramble(bits.astype(jnp.uint32) + _scramble(position + np.uint32(1))).sum(dtype=jnp.uint32)
+    return total
+
+
+def with_masters(inner: optax.GradientTransformationExtraArgs, dtype: np.dtype) -> Any:
+    """`inner` on master weights. Its updates take the parameters to the rounded masters."""
+
+    def widen(param: Any) -> Any:
+        floating = is_array(param) and jnp.issubdtype(param.dtype, jnp.floating)
+        return param.astype(dtype) if floating and param.dtype.itemsize < dtype.itemsize else None
+
+    def or_params(weights: Any, params: Any) -> Any:
+        return _map(lambda w, p: p if w is None else w, weights, params)
+
+    def init(params: Any) -> MasterState:
+        weights = jax.tree.map(widen, params)
+        wide = jax.tree.map(lambda p: p if (w := widen(p)) is None else w, params)
+        return MasterState(inner.init(wide), Masters(weights, _fingerprint(weights, params)))
+
+    def reload(weight: Any, param: Any) -> Any:
+        if weight is None:
+            return None
+        info = jnp.finfo(param.dtype)
+        rounded = lax.reduce_precision(weight, info.nexp, info.nmant)
+        return jnp.where(rounded == param.astype(dtype), weight, param.astype(dtype))
+
+    def update(grads: Any, state: MasterState, params: Any = None, **extra: Any) -> Any:
+        if params is None:
+            raise ValueError("master_dtype needs the parameters: call update(grads, state, params).")
+        old = state.master.weights
+        # Parameters that something else has changed win over their masters.
+        unchanged = _fingerprint(old, params) == state.master.fingerprint
+        weights = lax.cond(unchanged, lambda: old, lambda: _map(reload, old, params))
+        wide = _map(lambda w, g: g if w is None or g is None else g.astype(dtype), weights, grads)
+        steps, inner_state = inner.update(wide, state.inner, or_params(weights, params), **extra)
+        weights = _map(lambda w, u: w if w is None or u is None else add_update(w, u), weights, steps)
+
+        def catch_up(weight: Any, param: Any, step: Any) -> Any:
+            if weight is None or step is None:
+                return step
+            return weight.astype(param.dtype).astype(dtype) - param.astype(dtype)
+
+        updates = _map(catch_up, weights, params, steps)
+        applied = _map(lambda w, p, u: p if w is None or u is None else add_update(p, u), weights, params, updates)
+        return updates, MasterState(inner_state, Masters(weights, _fingerprint(weights, applied)))
+
+    return optax.GradientTransformationExtraArgs(init, update)

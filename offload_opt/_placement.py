@@ -1,0 +1,103 @@
+"""Where state lives: `abstract_state`, `place` and `to_device`."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from offload_opt import _capacity, _checks, _compat, _observer, _owners
+from offload_opt._compat import DEVICE, DEVICE_KIND, HOST, HOST_KIND
+from offload_opt._compiler import host_call
+from offload_opt._flat import Flat, is_array
+
+
+def abstract_state(tx: Any, params: Any) -> Any:
+    """The state that `tx.init(params)` builds, as `ShapeDtypeStruct`s. Allocates nothing.
+
+    Each leaf has its sharding and memory kind. `tx` is an offloaded optimizer or one that holds
+    some, and `params` may be abstract.
+    """
+    _checks.require_optimizer(tx, "abstract_state")
+    flat = Flat.of(params, ())
+    types: list[Flat] = []
+    overrides: list[Any] = []
+
+    def init(arrays: list[Any]) -> None:
+        for tracer, x in zip(arrays, flat.arrays, strict=True):
+            _observer.note_sharding(tracer, _observer.sharding_of(x))
+        state = Flat.of(tx.init(flat.holding(arrays).tree()))
+        types.append(state.holding(map(jax.typeof, state.arrays)))
+        for x in state.arrays:
+            # State that is a parameter itself is placed as any other that follows it.
+            overrides.append(_observer.sharding_of(x) if isinstance(x, jax.core.Tracer) else None)
+
+    with _observer.observing():
+        jax.make_jaxpr(init)(flat.arrays)
+    (state,) = types
+
+    def struct(aval: Any, sharding: Sharding, override: Sharding | None) -> jax.ShapeDtypeStruct:
+        kind = HOST_KIND if aval.memory_space == HOST else DEVICE_KIND
+        return _compat.typed_struct(aval, (override or sharding).with_memory_kind(kind))
+
+    return state.holding(map(struct, state.arrays, _owners.shardings(state, flat), overrides)).tree()
+
+
+def place(tx: Any, state: Any, params: Any) -> Any:
+    """`state`, from NumPy, the device or another mesh, put where `tx.init(params)` puts it.
+
+    A leaf that is already there is returned as it is.
+    """
+    _checks.require_optimizer(tx, "place")
+    found, targets = Flat.of(state), Flat.of(abstract_state(tx, params))
+    if difference := _checks.first_difference(found, targets, "state", dtypes=True):
+        raise ValueError(
+            f"This is not the optimizer's state for these parameters: {difference}. "
+            "offload_opt.abstract_state(tx, params) shows what is expected."
+        )
+    by_path = dict(found.items())
+    leaves = [by_path[path] for path in targets.paths]
+    pairs = zip(leaves, targets.arrays, strict=True)
+    _capacity.require_room(target for x, target in pairs if not _is_placed(x, target.sharding))
+    return targets.holding(map(put, leaves, targets.arrays)).tree()
+
+
+def _is_placed(x: Any, sharding: Sharding) -> bool:
+    return isinstance(x, jax.Array) and _observer.sharding_of(x) == sharding
+
+
+def put(x: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
+    """One leaf, with the sharding and in the memory of `target`."""
+    sharding = target.sharding
+    if isinstance(x, jax.core.Tracer):
+        return host_call.move(x, HOST if sharding.memory_kind == HOST_KIND else DEVICE)
+    if _is_placed(x, sharding):
+        return x
+    is_key = jax.dtypes.issubdtype(target.dtype, jax.dtypes.extended)
+    if isinstance(x, jax.Array) and (is_key or not x.is_fully_addressable):
+        on_device = jax.device_put(to_device(x), sharding.with_memory_kind(DEVICE_KIND))
+        return _transfer(sharding)(on_device)
+    values = np.asarray(x, target.dtype)
+    # The copy keeps a later donation from writing to memory that the caller can still see.
+    return jax.make_array_from_callback(target.shape, sharding, lambda at: np.array(values[at]), target.dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _transfer(sharding: Sharding) -> Any:
+    # An eager device_put cannot read a host array that a jit made, on the CPU backend.
+    space = HOST if sharding.memory_kind == HOST_KIND else DEVICE
+    return jax.jit(lambda x: host_call.move(x, space), out_shardings=sharding)
+
+
+def to_device(tree: Any) -> Any:
+    """`tree` with each host array copied to device memory, sharded as it was. Works under `jit`."""
+
+    def fetch(x: Any) -> Any:
+        if not (is_array(x) and isinstance(x, jax.Array) and host_call.is_on_host(x)):
+            return x
+        if isinstance(x, jax.core.Tracer):
+            return jax.device_put(x, DEVICE)
+        return _transfer(x.sharding.with_memory_kind(DEVICE_KIND))(x)
+
+    return jax.tree.map(fetch, tree)

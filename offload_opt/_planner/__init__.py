@@ -1,0 +1,1 @@
+"""Asks the real compilers what a step needs on an accelerator that is not here."""
