@@ -8,6 +8,7 @@ import numpy as np
 import optax
 from jax import lax
 
+from offload_opt._compiler.traffic import RARE
 from offload_opt._flat import is_array
 
 
@@ -80,7 +81,8 @@ def with_masters(inner: optax.GradientTransformationExtraArgs, dtype: np.dtype) 
         old = state.master.weights
         # Parameters that something else has changed win over their masters.
         unchanged = _fingerprint(old, params) == state.master.fingerprint
-        weights = lax.cond(unchanged, lambda: old, lambda: _map(reload, old, params))
+        with jax.named_scope(RARE):
+            weights = lax.cond(unchanged, lambda: old, lambda: _map(reload, old, params))
         wide = _map(lambda w, g: g if w is None or g is None else g.astype(dtype), weights, grads)
         steps, inner_state = inner.update(wide, state.inner, or_params(weights, params), **extra)
         weights = _map(lambda w, u: w if w is None or u is None else add_update(w, u), weights, steps)

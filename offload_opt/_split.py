@@ -67,9 +67,12 @@ class Traced:
         if _compat.is_batching():
             # A batched predicate turns control flow into a select, which host arrays cannot take.
             strategy = dataclasses.replace(strategy, control_flow="device")
-        program = schedule.schedule(self.graph, ports, strategy, readiness.depths(arrays))
+        ready = readiness.of(arrays)
+        program = schedule.schedule(self.graph, ports, strategy, [r.depth for r in ready])
+        pairs = zip(self.graph.inputs, ready, strict=True)
+        precursors = {value: r.precursor for value, r in pairs if r.precursor is not None}
         _observer.current().programs.append(program)
-        return _deal(self.outputs, emit.emit(program, arrays, sequels))
+        return _deal(self.outputs, emit.emit(program, arrays, emit.Surroundings(precursors, sequels or {})))
 
 
 def _deal(shapes: Sequence[Flat], items: Sequence[Any]) -> list[Flat]:

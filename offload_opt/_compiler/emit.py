@@ -1,5 +1,6 @@
 """Stages a program into the caller's trace."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,68 +14,87 @@ from offload_opt._compiler.graph import Node, Value
 from offload_opt._compiler.program import Control, Group, Pieces, Program, Region, Step, Store
 
 
-Sequels = Mapping[Value, Callable[[Any], Any]]
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """What the caller computes around the program."""
+
+    precursors: Mapping[Value, Any] = dataclasses.field(default_factory=dict)
+    """For some inputs, the array that the caller computes just before them."""
+    sequels: Mapping[Value, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
+    """What the caller will do with some results. Later transfers wait for a copy of that work,
+    which XLA merges with the caller's, so each result is used up before the next one comes."""
 
 
-def emit(program: Program, args: Sequence[Any], sequels: Sequels | None = None) -> list[Any]:
-    """The program's results, each in the memory that its ports name.
-
-    `sequels` holds what the caller will do with some results. Later transfers wait for that too,
-    and XLA merges the two computations, so each result is used and freed before the next comes.
-    """
-    emitter = _Emitter(sequels or {})
-    graph, ports = program.graph, program.ports
-    emitter.define(graph.inputs, args, ports.inputs)
+def emit(program: Program, args: Sequence[Any], around: Surroundings | None = None) -> list[Any]:
+    """The program's results, each in the memory that its ports name."""
+    emitter = _Emitter(around or Surroundings())
+    emitter.define(program.graph.inputs, args, program.ports.inputs)
     for group in program.groups:
         emitter.run_group(group)
-    emitter.earlier = []
-    return [
-        emitter.read(value, on_host)
-        for value, on_host in zip(graph.outputs, ports.outputs, strict=True)
-    ]
+    return list(map(emitter.read, program.graph.outputs, program.ports.outputs))
 
 
 class _Emitter:
     """The arrays staged so far, on each side of the link."""
 
-    def __init__(self, sequels: Sequels) -> None:
-        self.sequels = sequels
+    def __init__(self, around: Surroundings) -> None:
+        self.around = around
         self.host: dict[Value, Any] = {}
         self.device: dict[Value, Any] = {}
         self.finished: list[list[Any]] = []
         self.earlier: list[Any] = []
         """What the current group's transfers wait for."""
+        self.upcoming: Sequence[Value] = ()
 
     def define(self, values: Sequence[Value], xs: Sequence[Any], on_host: Sequence[bool]) -> None:
         # State that is typed as device memory still counts as the host's: a region takes it
-        # from wherever it really is.
+        # from wherever it really is. An input that nothing reads may be None.
         for value, x, flag in zip(values, xs, on_host, strict=True):
-            if x is not None:  # An input that nothing reads may be left out.
+            if x is not None:
                 (self.host if flag or host_call.is_on_host(x) else self.device)[value] = x
 
     def read(self, value: Value, on_host: bool) -> Any:
         if value not in self.host and value not in self.device:
             self.device[value] = jnp.asarray(value.constant)
         if on_host:
-            self.host[value] = host_call.move(self.nearest_host(value), HOST)
+            nearest = self.host[value] if value in self.host else self.device[value]
+            self.host[value] = host_call.move(nearest, HOST)
             return self.host[value]
         if value not in self.device:
-            (x,) = hints.after([self.host[value]], self.earlier)
+            (x,) = self.wait([self.host[value]], self.precursors())
             self.device[value] = jax.device_put(x, DEVICE)
         return self.device[value]
 
-    def nearest_host(self, value: Value) -> Any:
-        return self.host[value] if value in self.host else self.read(value, False)
+    def precursors(self) -> list[Any]:
+        return [self.around.precursors[v] for v in self.upcoming if v in self.around.precursors]
+
+    def wait(self, operands: list[Any], also: Sequence[Any] = ()) -> list[Any]:
+        """Holds back whatever reads `operands`, through one of them: a device array if any."""
+        if not operands:
+            return operands
+        ranks = [(not jnp.ndim(x), host_call.is_on_host(x)) for x in operands]
+        at = ranks.index(min(ranks))
+        held = hints.after([operands[at]], [*self.earlier, *also])
+        if self.around.sequels:
+            # XLA drops a barrier's operand that has no other reader, before it merges sequels.
+            held = hints.after(held, self.earlier)
+        return [*operands[:at], *held, *operands[at + 1 :]]
 
     def run_group(self, group: Group) -> None:
-        self.earlier = self.finished[-group.window :][0] if len(self.finished) >= group.window else []
+        if group.results:
+            behind = self.finished[-group.window] if len(self.finished) >= group.window else []
+            self.earlier = behind + [self.device[v] for v in group.overdue if v in self.device]
+            self.upcoming = group.upcoming
         for step in group.steps:
             self.run_step(step)
+        self.earlier, self.upcoming = [], ()
         if group.results:
-            sides = (self.device, self.host)
-            made = [side[v] for v in group.results for side in sides if v in side and v not in self.sequels]
-            made += [self.sequels[v](self.read(v, False)) for v in group.results if v in self.sequels]
-            self.finished.append(made)
+            self.finished.append([x for value in group.results for x in self.outcomes(value)])
+
+    def outcomes(self, value: Value) -> list[Any]:
+        if value in self.around.sequels:
+            return [self.around.sequels[value](self.read(value, False))]
+        return [side[value] for side in (self.device, self.host) if value in side]
 
     def run_step(self, step: Step) -> None:
         match step:
@@ -89,20 +109,14 @@ class _Emitter:
             case Control():
                 operands = list(map(self.read, step.node.inputs, step.ports.inputs))
                 bodies = [functools.partial(emit, body) for body in step.bodies]
-                results = control_flow.run(step.node, bodies, operands)
+                results = control_flow.run(step.node, bodies, self.wait(operands))
                 self.define(step.node.outputs, results, step.ports.outputs)
             case Pieces():
                 operands = list(map(self.read, step.inputs, step.ports.inputs))
+                upcoming = self.precursors() or [self.read(v, False) for v in self.upcoming]
                 with jax.named_scope("offload_pieces"):
-                    results = piece_loop.run(step, self.wait(operands))
+                    results = piece_loop.run(step, self.wait(operands, upcoming))
                 self.define(list(step.buffers), results, step.ports.outputs)
-
-    def wait(self, operands: list[Any]) -> list[Any]:
-        """Holds back whatever reads all `operands`, by the cheapest one to pass a barrier."""
-        if not operands or not self.earlier:
-            return operands
-        at = min(range(len(operands)), key=lambda i: (host_call.is_on_host(operands[i]), not jnp.ndim(operands[i]), i))
-        return [*operands[:at], *hints.after([operands[at]], self.earlier), *operands[at + 1 :]]
 
     def run_region(self, region: Region) -> None:
         stored = {value: self.host[value] for value in region.inputs if value in self.host}
@@ -116,16 +130,14 @@ class _Emitter:
             return hints.shard_like(x, anchors[value.shape]) if value.shape in anchors else x
 
         operands = self.wait([operand(value) for value in region.inputs])
-        to_host, to_device = host_call.call(
-            region, lambda *args: host_call.compute(region, args), operands
-        )
-        self.host.update(zip(region.to_host, to_host, strict=True))
-        for value, x in zip(region.to_device, to_device, strict=True):
+        to_host, to_device = host_call.call(region, lambda *xs: host_call.compute(region, xs), operands)
+        for value, x in zip(region.to_device, hints.after(to_device, self.precursors()), strict=True):
             self.device[value] = host_call.restore_type(x, value)
-        pairs = {
-            new: old
+        self.host.update(zip(region.to_host, to_host, strict=True))
+        replaced = {
+            new: stored[old]
             for new, old in region.buffers.items()
-            if old is not None and host_call.is_on_host(self.host[old])
+            if old is not None and host_call.is_on_host(stored[old])
         }
-        news, olds = [self.host[v] for v in pairs], [self.host[v] for v in pairs.values()]
-        self.host.update(zip(pairs, hints.overwrite(news, olds), strict=True))
+        settled = hints.overwrite([self.host[new] for new in replaced], list(replaced.values()))
+        self.host.update(zip(replaced, settled, strict=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn
@@ -105,3 +105,30 @@ def readers(graph: Graph) -> dict[Value, list[Node]]:
         for value in dict.fromkeys(node.inputs):
             table.setdefault(value, []).append(node)
     return table
+
+
+def alternate(
+    nodes: Sequence[Node], is_odd: Callable[[Node], bool], results: Collection[Value]
+) -> dict[Node, int]:
+    """The fewest levels for two kinds of node, one on even levels and one on odd.
+
+    An odd node waits for its first reader, so that few values are held between levels.
+    """
+    level: dict[Node, int] = {}
+    made_at: dict[Value, int] = {}
+    last_effect = 0
+    for node in nodes:
+        at = max((made_at.get(value, 0) for value in node.inputs), default=0)
+        at += at % 2 != is_odd(node)
+        if node.eqn.effects:
+            at = last_effect = max(at, last_effect)
+        level[node] = at
+        made_at.update(dict.fromkeys(node.outputs, at))
+    first_read: dict[Value, int] = {}
+    for node in reversed(nodes):
+        if is_odd(node) and not any(value in results for value in node.outputs):
+            latest = min((first_read[v] for v in node.outputs if v in first_read), default=level[node])
+            level[node] = latest - (latest % 2 == 0)
+        for value in node.inputs:
+            first_read[value] = min(level[node], first_read.get(value, level[node]))
+    return level

@@ -5,9 +5,12 @@ from collections.abc import Mapping
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from offload_opt._compiler.graph import Graph, Node, Value
+from offload_opt._compiler import rules
+from offload_opt._compiler.graph import Graph, Node, Value, readers
 
 _NO_LANE, _MANY_LANES = -1, -2
+_ONE_LEAF = 4
+"""A loop with no more results than this is taken to work on one leaf."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,13 +34,15 @@ def cut(graph: Graph, large: int, ready: Mapping[Value, float]) -> list[Task]:
             lane_ready[lane_of[value]] = max(time, lane_ready.get(lane_of[value], time))
 
     made_at: dict[Value, tuple[int, int]] = {}
-    tasks: dict[tuple[int, int], Task] = {}
+    slots: dict[Node, tuple[int, int]] = {}
     last_effect: list[tuple[int, int]] = []
     for node in graph.nodes:
         sources = [made_at[value] for value in node.inputs if value in made_at]
         if node.eqn.effects:
             sources += last_effect
         lane = next((lane_of[value] for value in node.values if value in lane_of), None)
+        if lane is not None and _is_junction(node):
+            lane = len(lane_of) + len(slots)
         if lane is None:
             seen = {source for _, source in sources} - {_NO_LANE}
             lane = _MANY_LANES if len(seen) > 1 else next(iter(seen), _NO_LANE)
@@ -45,12 +50,39 @@ def cut(graph: Graph, large: int, ready: Mapping[Value, float]) -> list[Task]:
         made_at.update(dict.fromkeys(node.outputs, (phase, lane)))
         if node.eqn.effects:
             last_effect = [(phase, lane)]
+        slots[node] = (phase, lane)
+    _postpone(graph, slots)
+
+    tasks: dict[tuple[int, int], Task] = {}
+    for node, (phase, lane) in slots.items():
         key = (phase, max(lane, _NO_LANE))
         if key not in tasks:
             tasks[key] = Task(*key, lane_ready.get(lane, 0.0))
         tasks[key].nodes.append(node)
     # With nothing else to go on, later leaves come first, as they do in a backward pass.
     return sorted(tasks.values(), key=lambda t: (t.phase, t.lane >= 0, t.ready, -t.lane))
+
+
+def _postpone(graph: Graph, slots: dict[Node, tuple[int, int]]) -> None:
+    """Elementwise work waits for its first reader, or else for its lane's last phase.
+
+    So `decay * moment` waits for the clipped gradient, and a leaf visits the host once.
+    """
+    read_by = readers(graph)
+    last_phase: dict[int, int] = {}
+    for phase, lane in slots.values():
+        last_phase[lane] = max(phase, last_phase.get(lane, 0))
+    for node in reversed(graph.nodes):
+        lane = slots[node][1]
+        if lane >= 0 and rules.is_array_elementwise(node):
+            later = (slots[reader] for reader in read_by.get(node.outputs[0], ()))
+            phase = min((p - (other != lane) for p, other in later), default=last_phase[lane])
+            slots[node] = (phase, lane)
+
+
+def _is_junction(node: Node) -> bool:
+    """Control flow may take every leaf, so it has a lane of its own and joins no others."""
+    return bool(node.bodies) and (node.name == "cond" or len(node.outputs) > _ONE_LEAF)
 
 
 def _lanes(graph: Graph, large: int) -> dict[Value, int]:
@@ -62,6 +94,7 @@ def _lanes(graph: Graph, large: int) -> dict[Value, int]:
         arrays = list(filter(is_large, node.values))
         for value in arrays:
             joined.add(value)
-            joined.merge(arrays[0], value)
+            if not _is_junction(node):
+                joined.merge(arrays[0], value)
     numbers: dict[Value, int] = {}
     return {value: numbers.setdefault(joined[value], len(numbers)) for value in joined}

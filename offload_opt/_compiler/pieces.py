@@ -6,19 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from offload_opt._compiler import rules
-from offload_opt._compiler.graph import Node, Value
+from offload_opt._compiler.graph import Node, Value, alternate
 
 
-def elementwise_runs(nodes: Sequence[Node]) -> list[list[Node]]:
+def elementwise_runs(nodes: Sequence[Node], results: Sequence[Value]) -> list[list[Node]]:
     """Reorders nodes into runs: elementwise work on one shape, or anything else."""
-    level: dict[Value, int] = {}
     runs: dict[tuple[int, tuple[int, ...]], list[Node]] = {}
-    for node in nodes:
-        elementwise = rules.is_array_elementwise(node)
-        at = max((level.get(value, 0) for value in node.inputs), default=0)
-        at += at % 2 != elementwise
-        level.update(dict.fromkeys(node.outputs, at))
-        runs.setdefault((at, node.outputs[0].shape if elementwise else ()), []).append(node)
+    for node, level in alternate(nodes, rules.is_array_elementwise, set(results)).items():
+        runs.setdefault((level, node.outputs[0].shape if level % 2 else ()), []).append(node)
     return [runs[key] for key in sorted(runs)]
 
 

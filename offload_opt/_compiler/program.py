@@ -74,6 +74,11 @@ class Group:
     """Empty for work that moves nothing, which neither waits nor is waited for."""
     window: int = 1
     """How many groups back that earlier one is."""
+    upcoming: tuple[Value, ...] = ()
+    """Inputs that the caller computes next. Until then it may still read what this group
+    replaces, so results wait for them; otherwise XLA would keep a copy of the old value."""
+    overdue: tuple[Value, ...] = ()
+    """Small inputs that should exist by now. Left for later, each keeps its operands alive."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from offload_opt._compiler import pieces
-from offload_opt._compiler.graph import Graph, Node, Value, free_values, readers
+from offload_opt._compiler.graph import Graph, Node, Value, alternate, free_values, readers
 from offload_opt._compiler.place import Ports
 from offload_opt._compiler.program import Region, Step, Store
 
@@ -57,16 +57,9 @@ class Sides:
         ]
 
     def steps(self, nodes: Sequence[Node], control: Callable[[Node], Step]) -> list[Step]:
-        """`nodes` as alternating stages of device and host work, each as early as it can run."""
-        stage_of: dict[Value, int] = {}
+        """`nodes` as alternating stages of device and host work."""
         stages: dict[int, list[Node]] = {}
-        last_effect = 0
-        for node in nodes:
-            stage = max((stage_of.get(value, 0) for value in node.inputs), default=0)
-            stage += stage % 2 != (node in self.host)
-            if node.eqn.effects:
-                stage = last_effect = max(stage, last_effect)
-            stage_of.update(dict.fromkeys(node.outputs, stage))
+        for node, stage in alternate(nodes, self.host.__contains__, set(self.results(nodes))).items():
             stages.setdefault(stage, []).append(node)
         steps: list[Step] = []
         for stage, members in sorted(stages.items()):

@@ -55,7 +55,7 @@ def _sink(
     cond: Node, nodes: list[Node], outputs: list[Value], state: Collection[Value]
 ) -> list[Node]:
     at = nodes.index(cond)
-    inside = {value for value in cond.outputs if value.shape}
+    inside = {value for value in cond.outputs if value.shape and value not in state}
     late = set(cond.outputs) - inside
     moved, before, after = [], nodes[:at], []
     for node in nodes[at + 1 :]:

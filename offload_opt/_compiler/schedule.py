@@ -1,12 +1,13 @@
 """Runs the passes on a graph, and orders the work so that few bytes are in flight."""
 
 import dataclasses
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from offload_opt._compiler import control_flow, lanes, pieces, place, rewrite, rules
+from offload_opt._compiler import control_flow, lanes, pacing, pieces, place, rewrite, rules
 from offload_opt._compiler.graph import Graph, Node, Value, free_values
 from offload_opt._compiler.place import Ports
 from offload_opt._compiler.program import Control, Group, Pieces, Program, Region, Step
@@ -56,6 +57,8 @@ def schedule(
     times = dict(zip(graph.inputs, ready or [0.0] * len(graph.inputs), strict=True))
     state = {v for v, on_host in zip(graph.inputs, ports.inputs, strict=True) if on_host}
     if strategy.control_flow == "auto":
+        for node, found in place.control_ports(graph, ports).items():
+            state.update(itertools.compress(node.outputs, found.outputs))
         graph = rewrite.sink_into_branches(graph, state)
     graph = rewrite.copy_cheap_nodes(graph)
     touching = place.control_ports(graph, ports) if strategy.control_flow != "device" else {}
@@ -66,12 +69,14 @@ def schedule(
     sides = Sides(graph, ports, split, host, strategy.wire_dtype)
 
     offloaded = sides.stored | sides.homebound
-    tasks = lanes.cut(graph, min([_LANE_ELEMENTS, *(v.size for v in offloaded)]), times)
+    large = min([_LANE_ELEMENTS, *(value.size for value in offloaded)])
+    tasks = lanes.cut(graph, large, times)
     hosted = [task for task in tasks if not host.isdisjoint(task.nodes)]
     choices = strategy.choose_streamed([_workload(task.nodes, sides) for task in hosted])
     streamed = {n for task, chosen in zip(hosted, choices, strict=True) if chosen for n in task.nodes}
     sides = Sides(graph, ports, split, host - streamed, strategy.wire_dtype)
-    return Program(graph, ports, list(_Grouper(sides, strategy, tasks).groups()))
+    groups = _Grouper(sides, strategy, tasks).groups()
+    return Program(graph, ports, pacing.pace(list(groups), times, large))
 
 
 def _goes_inside(node: Node, strategy: Strategy) -> bool:
@@ -148,9 +153,7 @@ class _Grouper:
             # XLA merges host calls that could run together, so only copies gain from a window.
             window = 1 if self._is_hosted(nodes) else 2
             return Group(self._steps(nodes), self.sides.results(nodes), window)
-        if any(node.eqn.effects for node in nodes):
-            return Group(self._steps(nodes), self.sides.results(nodes))
-        runs = pieces.elementwise_runs(nodes)
+        runs = pieces.elementwise_runs(nodes, self.sides.results(nodes))
         looped = [self._pieces(run) for run in runs]
         if not any(looped):
             return Group(self._steps(nodes), self.sides.results(nodes))

@@ -1,0 +1,34 @@
+"""Ties groups to the computation of their inputs, which goes on around them."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from offload_opt._compiler.graph import Value
+from offload_opt._compiler.program import Control, Group, Step, Store
+
+
+def pace(groups: list[Group], ready: Mapping[Value, float], large: int) -> list[Group]:
+    """Sets each group's `upcoming` and `overdue`. `ready` is 0 for inputs that already exist."""
+    pending = {value: time for value, time in ready.items() if time > 0}
+    small = sorted((v for v in pending if v.size < large), key=pending.__getitem__, reverse=True)
+    last_inputs: dict[int, Value] = {}
+    for index, group in enumerate(groups):
+        inputs = [v for step in group.steps for v in _inputs(step) if v in pending and v.size >= large]
+        if group.results and inputs:
+            last_inputs[index] = max(inputs, key=pending.__getitem__)
+
+    paced = list(groups)
+    followers = [*last_inputs.values(), None][1:]
+    for (index, last), following in zip(last_inputs.items(), followers, strict=True):
+        overdue = []
+        while small and pending[small[-1]] <= pending[last]:
+            overdue.append(small.pop())
+        upcoming = (following,) if following and pending[following] > pending[last] else ()
+        paced[index] = dataclasses.replace(groups[index], upcoming=upcoming, overdue=tuple(overdue))
+    return paced
+
+
+def _inputs(step: Step) -> list[Value]:
+    if isinstance(step, Store):
+        return []
+    return step.node.inputs if isinstance(step, Control) else step.inputs
