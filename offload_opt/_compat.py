@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax._src import array as _array
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import distributed as _distributed
@@ -41,16 +42,32 @@ def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
     return len(constants), len(carries)
 
 
+def is_host_sharding(sharding: Any) -> bool:
+    """Also takes a `Format`, or None."""
+    return getattr(getattr(sharding, "sharding", sharding), "memory_kind", None) == HOST_KIND
+
+
 def typed_struct(like: Any, sharding: Any) -> jax.ShapeDtypeStruct:
     """An abstract array whose type carries the memory kind of `sharding`, where JAX allows it.
 
     0.10 reads a memory kind from a `NamedSharding` only.
     """
     options: dict[str, Any] = {"weak_type": getattr(like, "weak_type", False)}
-    on_host = getattr(sharding, "memory_kind", None) == HOST_KIND
+    on_host = is_host_sharding(sharding)
     if on_host and hasattr(jax.ShapeDtypeStruct, "_memory_space"):
         options["_memory_space"] = HOST
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding, **options)
+
+
+def retyped(x: Any) -> Any:
+    """`x`, typed as host memory if it is there. Nothing is copied.
+
+    On one device, `make_array_from_callback` and so Orbax give host arrays a device's type.
+    """
+    if isinstance(x, _array.ArrayImpl) and x.aval.memory_space != HOST:
+        if x.sharding.memory_kind == HOST_KIND:
+            return x._rewrap_with_aval_and_sharding(x.aval.update(memory_space=HOST), x.sharding)
+    return x
 
 
 def abstract_type(like: Any, space: Any) -> Any:

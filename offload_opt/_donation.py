@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from offload_opt import _compat, _observer, _owners, _pairing, _stages
 from offload_opt._arguments import Call, Choice, spread_shardings
@@ -25,7 +26,7 @@ def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """`jax.jit`, with the same options, for steps that donate offloaded state.
 
     Any arguments may be donated, and results may come in any order: host state is updated in
-    place. A donated array that no result can replace is left alive. On a GPU it also turns on
+    place. A donated array that no result can replace is left alive. On one GPU it also turns on
     the scheduler that runs host calls beside device work.
 
     Raises:
@@ -149,7 +150,9 @@ class Jitted:
         if donated:
             # JAX drops unused arguments before it pairs the rest, which would shift every pair.
             options.update(donate_argnums=0, keep_unused=True)
-        if not nested and jax.default_backend() == "gpu":
+        # Over several GPUs, that scheduler also holds every gradient's collective at once.
+        one_device = all(s is None or s.num_devices == 1 for s in shardings)
+        if not nested and one_device and jax.default_backend() == "gpu":
             options["compiler_options"] = GPU_OVERLAP | (options.get("compiler_options") or {})
         return _stages.Reordered(**vars(layout), jitted=jax.jit(reordered, **options))
 
@@ -165,7 +168,17 @@ class _Arguments:
 
 
 def _signature(x: Any) -> Any:
-    return _compat.type_of(x), _observer.sharding_of(x)
+    sharding = _observer.sharding_of(x)
+    return _compat.type_of(x), _placement_key(sharding) if isinstance(sharding, NamedSharding) else sharding
+
+
+@functools.lru_cache(maxsize=1024)
+def _placement_key(sharding: NamedSharding) -> Any:
+    """Equal for P("x") and P("x", None): JAX returns either."""
+    axes = list(sharding.spec)
+    while axes and axes[-1] is None:
+        axes.pop()
+    return sharding.mesh, tuple(axes), sharding.memory_kind
 
 
 def _buffer_kind(aval: Any, sharding: Any) -> Any:
@@ -179,7 +192,7 @@ def _committed(leaves: Sequence[Any], arguments: _Arguments) -> list[Any]:
 
     The second step then looks like the first, and compiles nothing. NumPy batches stay loose.
     """
-    leaves = list(leaves)
+    leaves = list(map(_compat.retyped, leaves))
     loose = []
     for index, (x, asked) in enumerate(zip(leaves, arguments.shardings, strict=True)):
         sharding = _observer.sharding_of(x)

@@ -15,7 +15,7 @@ from offload_opt._initial import initial_state
 from offload_opt._master import add_update
 from offload_opt._options import Options
 from offload_opt._split import Traced
-from offload_opt._state_sharding import Overrides, gather
+from offload_opt._state_sharding import Overrides, typed_like
 
 
 def apply_updates(params: Any, updates: Any) -> Any:
@@ -108,7 +108,7 @@ class Engine:
             spread = overrides.spread
             updates, state = self.optimizer.update(spread(grads), state, spread(params), **extra)
             if overrides.of_params:
-                updates = jax.tree.map(gather, updates, grads)
+                updates = jax.tree.map(typed_like, updates, grads)
             return apply_updates(params, updates) if applying else updates, state
 
         def check() -> None:

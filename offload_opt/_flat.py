@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+from offload_opt import _compat
+
 Path = tuple[Any, ...]
 ALL_NUMBERS = (bool, int, float, complex)
 REAL_NUMBERS = (float, complex)
@@ -41,7 +43,7 @@ class Flat:
         arrays, paths, others = [], [], []
         for position, (path, leaf) in enumerate(leaves):
             if is_array(leaf) or isinstance(leaf, numbers):
-                arrays.append(leaf)
+                arrays.append(_compat.retyped(leaf))
                 paths.append(tuple(path))
             else:
                 others.append((position, type(leaf), leaf))

@@ -1,5 +1,7 @@
 """Builds an optimizer's first state on the host, without the device ever holding it."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,11 +13,35 @@ from offload_opt._compiler.schedule import Strategy
 from offload_opt._flat import Flat, label
 from offload_opt._options import Options
 from offload_opt._split import Traced
-from offload_opt._state_sharding import Overrides, constrain
+from offload_opt._state_sharding import Overrides, constrain, typed_like
 
 
 def initial_state(optimizer: Any, options: Options, params: Flat) -> Flat:
-    traced = Traced.of(lambda p: (optimizer.init(p),), params)
+    with _mesh_of(params):
+        return _initial_state(optimizer, options, params)
+
+
+def _mesh_of(params: Flat) -> contextlib.AbstractContextManager[Any]:
+    """On Explicit axes, a traced `zeros_like` keeps its sharding only if the mesh is current."""
+    meshes = (_compat.type_of(x).sharding.mesh for x in params.arrays)
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def _trace(optimizer: Any, params: Flat, prepare: Callable[[Any], Any]) -> Traced:
+    def init(tree: Any) -> tuple[Any]:
+        tree = prepare(tree)
+        state, models = Flat.of(optimizer.init(tree)), Flat.of(tree, ())
+        pairs = zip(state.arrays, _owners.find(state, models), strict=True)
+        return (state.holding(x if i is None else typed_like(x, models.arrays[i]) for x, i in pairs).tree(),)
+
+    return Traced.of(init, params)
+
+
+def _initial_state(optimizer: Any, options: Options, params: Flat) -> Flat:
+    traced = _trace(optimizer, params, lambda tree: tree)
     types = traced.types(0)
     eager = not _compat.is_staging() and not any(map(_is_tracer, params.arrays))
     visible = eager or any(_observer.sharding_of(x) is not None for x in params.arrays)
@@ -23,7 +49,7 @@ def initial_state(optimizer: Any, options: Options, params: Flat) -> Flat:
     on_host = _selection.choose(options, types, params, shardings)
     overrides = Overrides.find(options, types, on_host, params)
     if overrides.of_params:
-        traced = Traced.of(lambda p: (optimizer.init(overrides.spread(p)),), params)
+        traced = _trace(optimizer, params, overrides.spread)
     used = _used_parameters(traced, params)
 
     def build(arrays: list[Any]) -> Flat:

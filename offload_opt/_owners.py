@@ -59,11 +59,10 @@ def shardings(state: Flat, params: Flat) -> list[Any]:
             return default
         param = None if owner is None else params.arrays[owner]
         sharding = _observer.sharding_of(param)
-        if not isinstance(sharding, NamedSharding) or not sharding.mesh.auto_axes:
-            return default.update(spec=aval.sharding.spec) if any(aval.sharding.spec) else default
         # Extra leading axes hold a history. Factored state has other shapes, and is small.
         lead = aval.ndim - np.ndim(param)
-        if lead < 0 or aval.shape[lead:] != np.shape(param):
+        follows = isinstance(sharding, NamedSharding) and lead >= 0 and aval.shape[lead:] == np.shape(param)
+        if not follows or (lead and not sharding.mesh.auto_axes):
             return default.update(spec=aval.sharding.spec) if any(aval.sharding.spec) else default
         spec = PartitionSpec(*[None] * lead, *sharding.spec) if lead else sharding.spec
         return NamedSharding(sharding.mesh, spec, memory_kind=DEVICE_KIND)

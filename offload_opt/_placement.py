@@ -10,7 +10,7 @@ from jax.sharding import Sharding
 from offload_opt import _capacity, _checks, _compat, _observer, _owners
 from offload_opt._compat import DEVICE, DEVICE_KIND, HOST, HOST_KIND
 from offload_opt._compiler import host_call
-from offload_opt._flat import Flat, is_array
+from offload_opt._flat import Flat
 
 
 def abstract_state(tx: Any, params: Any) -> Any:
@@ -73,14 +73,15 @@ def put(x: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
     if isinstance(x, jax.core.Tracer):
         return host_call.move(x, HOST if sharding.memory_kind == HOST_KIND else DEVICE)
     if _is_placed(x, sharding):
-        return x
+        return _compat.retyped(x)
     is_key = jax.dtypes.issubdtype(target.dtype, jax.dtypes.extended)
     if isinstance(x, jax.Array) and (is_key or not x.is_fully_addressable):
         on_device = jax.device_put(to_device(x), sharding.with_memory_kind(DEVICE_KIND))
         return _transfer(sharding)(on_device)
     values = np.asarray(x, target.dtype)
     # The copy keeps a later donation from writing to memory that the caller can still see.
-    return jax.make_array_from_callback(target.shape, sharding, lambda at: np.array(values[at]), target.dtype)
+    made = jax.make_array_from_callback(target.shape, sharding, lambda at: np.array(values[at]), target.dtype)
+    return _compat.retyped(made)
 
 
 @functools.lru_cache(maxsize=256)
@@ -94,7 +95,8 @@ def to_device(tree: Any) -> Any:
     """`tree` with each host array copied to device memory, sharded as it was. Works under `jit`."""
 
     def fetch(x: Any) -> Any:
-        if not (is_array(x) and isinstance(x, jax.Array) and host_call.is_on_host(x)):
+        x = _compat.retyped(x)
+        if not (isinstance(x, jax.Array) and host_call.is_on_host(x)):
             return x
         if isinstance(x, jax.core.Tracer):
             return jax.device_put(x, DEVICE)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from offload_opt import _compat, _observer
-from offload_opt._compiler import emit, readiness, schedule, trace
+from offload_opt._compiler import callbacks, emit, readiness, schedule, trace
 from offload_opt._compiler.graph import Graph, Value
 from offload_opt._compiler.place import Ports
 from offload_opt._flat import Flat
@@ -47,6 +47,7 @@ class Traced:
             graph = trace.trace(flat_fn, [x for flat in args for x in flat.arrays])
         finally:
             _tracing.reset(token)
+        graph = callbacks.chain_ordered(graph)
         return cls(graph, _deal(args, graph.inputs), _deal(shapes, graph.outputs))
 
     def types(self, output: int) -> Flat:

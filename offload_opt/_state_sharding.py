@@ -50,8 +50,8 @@ class Overrides:
         return jax.tree.map_with_path(lambda p, x: constrain(x, self.of_params.get(tuple(p))), tree)
 
 
-def gather(x: Any, model: Any) -> Any:
-    """Undoes `Overrides.spread`: `x` sharded as `model` is."""
+def typed_like(x: Any, model: Any) -> Any:
+    """`x`, sharded over Explicit axes as `model` is."""
     mine, theirs = jax.typeof(x), jax.typeof(model)
     if mine.shape == theirs.shape and mine.sharding.spec != theirs.sharding.spec:
         return jax.sharding.reshard(x, theirs.sharding)

@@ -31,7 +31,12 @@ def emit(program: Program, args: Sequence[Any], around: Surroundings | None = No
     emitter.define(program.graph.inputs, args, program.ports.inputs)
     for group in program.groups:
         emitter.run_group(group)
-    return list(map(emitter.read, program.graph.outputs, program.ports.outputs))
+    results = list(map(emitter.read, program.graph.outputs, program.ports.outputs))
+    if sum(program.ports.outputs) == 1:
+        # XLA aborts if a move to the host is the only result of a branch, ours or the caller's.
+        at = list(program.ports.outputs).index(True)
+        (results[at],) = hints.opaque([results[at]])
+    return results
 
 
 class _Emitter:
@@ -130,6 +135,9 @@ class _Emitter:
             return hints.shard_like(x, anchors[value.shape]) if value.shape in anchors else x
 
         operands = self.wait([operand(value) for value in region.inputs])
+        if not any(value.shape for value in region.inputs):
+            # The partitioner clones a constant call for each result, with the others unsharded.
+            operands = list(map(hints.computed, operands))
         to_host, to_device = host_call.call(region, lambda *xs: host_call.compute(region, xs), operands)
         for value, x in zip(region.to_device, hints.after(to_device, self.precursors()), strict=True):
             self.device[value] = host_call.restore_type(x, value)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -48,6 +49,17 @@ def after(values: Sequence[Any], earlier: Sequence[Any]) -> list[Any]:
     if not (values and earlier):
         return list(values)
     return _after_p.bind(*values, *earlier, count=len(values))
+
+
+def opaque(values: Sequence[Any]) -> list[Any]:
+    """`values`, behind a barrier that XLA's simplifiers cannot see through."""
+    return _after_p.bind(*values, count=len(values)) if values else []
+
+
+def computed(scalar: Any) -> Any:
+    """A constant as the result of device work. A TPU cannot pass a constant to the host."""
+    hidden, true = opaque([scalar, np.True_])
+    return lax.select(true, hidden, lax.full_like(hidden, 0))
 
 
 def _constrain_layout(x: Any, *, count: int) -> list[Any]:

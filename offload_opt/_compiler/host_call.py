@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from offload_opt import _compat
@@ -55,9 +54,8 @@ def call(
     """Calls `body` on the host. It sees device types, and returns what `compute` does."""
 
     def enter(*args: Any) -> tuple[list, list]:
-        # XLA can simplify `x * 1` to `x`, and a region that returns its operand aborts it.
-        typed = [hints.retag(x, DEVICE) for x in args]
-        return body(*typed)
+        to_host, to_device = body(*(hints.retag(x, DEVICE) for x in args))
+        return [hints.retag(x, HOST) for x in to_host], to_device
 
     spaces = ([HOST] * len(region.to_host), [DEVICE] * len(region.to_device))
     with jax.named_scope("offload_host"), set_xla_metadata(latency_metadata=_LATENCY_NS):

@@ -1,7 +1,7 @@
 """Cuts a graph into tasks, each one leaf's work between two points where leaves meet."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from scipy.cluster.hierarchy import DisjointSet
 
@@ -25,9 +25,10 @@ class Task:
     nodes: list[Node] = dataclasses.field(default_factory=list)
 
 
-def cut(graph: Graph, large: int, ready: Mapping[Value, float]) -> list[Task]:
+def cut(graph: Graph, large: int, ready: Mapping[Value, float], host: Collection[Node]) -> list[Task]:
     """Tasks in the order they should run. Arrays of `large` elements or more join a lane."""
-    lane_of = _lanes(graph, large)
+    junctions = {node for node in graph.nodes if node not in host and _is_junction(node)}
+    lane_of = _lanes(graph, large, junctions)
     lane_ready: dict[int, float] = {}
     for value, time in ready.items():
         if value in lane_of:
@@ -41,7 +42,7 @@ def cut(graph: Graph, large: int, ready: Mapping[Value, float]) -> list[Task]:
         if node.eqn.effects:
             sources += last_effect
         lane = next((lane_of[value] for value in node.values if value in lane_of), None)
-        if lane is not None and _is_junction(node):
+        if lane is not None and node in junctions:
             lane = len(lane_of) + len(slots)
         if lane is None:
             seen = {source for _, source in sources} - {_NO_LANE}
@@ -85,7 +86,7 @@ def _is_junction(node: Node) -> bool:
     return bool(node.bodies) and (node.name == "cond" or len(node.outputs) > _ONE_LEAF)
 
 
-def _lanes(graph: Graph, large: int) -> dict[Value, int]:
+def _lanes(graph: Graph, large: int, junctions: set[Node]) -> dict[Value, int]:
     def is_large(value: Value) -> bool:
         return bool(value.shape) and value.size >= large
 
@@ -94,7 +95,7 @@ def _lanes(graph: Graph, large: int) -> dict[Value, int]:
         arrays = list(filter(is_large, node.values))
         for value in arrays:
             joined.add(value)
-            if not _is_junction(node):
+            if node not in junctions:
                 joined.merge(arrays[0], value)
     numbers: dict[Value, int] = {}
     return {value: numbers.setdefault(joined[value], len(numbers)) for value in joined}

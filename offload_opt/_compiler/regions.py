@@ -75,6 +75,9 @@ class Sides:
     def _region(self, nodes: list[Node]) -> Region:
         members = set(nodes)
         inputs, results = free_values(nodes), self.results(nodes)
+        if not any(value.shape for value in inputs):
+            # Such a call needs an operand to wait on, and one that XLA cannot see is constant.
+            inputs += dict.fromkeys(v for node in nodes for v in node.inputs if v.literal)
 
         def stays(value: Value) -> bool:
             later = (node for node in self.readers.get(value, ()) if node not in members)

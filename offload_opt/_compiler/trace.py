@@ -23,11 +23,12 @@ def trace(fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Graph:
 def _graph(jaxpr: Any) -> Graph:
     inputs = [Value(var.aval) for var in _compat.open_jaxpr(jaxpr)[0].invars]
     nodes: list[Node] = []
-    outputs = _inline(jaxpr, inputs, nodes)
+    outputs = inline(jaxpr, inputs, nodes)
     return without_dead_code(Graph(inputs, nodes, outputs))
 
 
-def _inline(closed: Any, inputs: Sequence[Value], nodes: list[Node]) -> list[Value]:
+def inline(closed: Any, inputs: Sequence[Value], nodes: list[Node]) -> list[Value]:
+    """Appends the equations of a jaxpr to `nodes`, and returns its results."""
     jaxpr, constants = _compat.open_jaxpr(closed)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, constant in zip(jaxpr.constvars, constants, strict=True):
@@ -42,7 +43,7 @@ def _inline(closed: Any, inputs: Sequence[Value], nodes: list[Node]) -> list[Val
     for eqn in jaxpr.eqns:
         operands = [read(atom) for atom in eqn.invars]
         if _is_plain_call(eqn):
-            results = _inline(eqn.params["jaxpr"], operands, nodes)
+            results = inline(eqn.params["jaxpr"], operands, nodes)
         else:
             results = [Value(var.aval) for var in eqn.outvars]
             nodes.append(Node(eqn, operands, results, tuple(map(_graph, _bodies(eqn)))))

@@ -1,0 +1,66 @@
+"""Runs a function in a process that has the compilers set up, and that may abort."""
+
+import os
+import pathlib
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from offload_opt._planner.targets import ENVIRONMENT
+
+_MAIN = """
+import pickle, sys
+with open(sys.argv[1], "rb") as file:
+    sys.path[:] = pickle.load(file)
+    from offload_opt._planner import child
+    child.serve(file, sys.argv[2])
+"""
+
+
+class CompilerFailure(RuntimeError):
+    """The child process aborted or ran out of time."""
+
+
+def run(fn: Callable[..., Any], *args: Any, timeout: float) -> Any:
+    """`fn(*args)`, or its exception. `fn` must be importable, and the rest must pickle."""
+    with tempfile.TemporaryDirectory(prefix="offload-opt-") as folder:
+        request, reply = pathlib.Path(folder, "request"), pathlib.Path(folder, "reply")
+        request.write_bytes(pickle.dumps(sys.path) + pickle.dumps((fn, args)))
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-c", _MAIN, request, reply],
+                env=os.environ | ENVIRONMENT,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=timeout,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise CompilerFailure(f"The compiler did not finish in {timeout:g} s. Raise the timeout.") from None
+        if not reply.exists():
+            raise CompilerFailure(f"The compiler stopped with status {done.returncode}: {_cause(done.stderr)}")
+        failed, result = pickle.loads(reply.read_bytes())
+    if failed:
+        raise result
+    return result
+
+
+def _cause(log: str) -> str:
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    fatal = (line for line in lines if line.startswith("F") and line[1:5].isdigit())
+    return next(fatal, lines[-1] if lines else "it printed nothing.")[:600]
+
+
+def serve(request: Any, reply: str) -> None:
+    try:
+        fn, args = pickle.load(request)
+        answer = pickle.dumps((False, fn(*args)))
+    except Exception as error:
+        portable = type(error) if type(error).__module__ == "builtins" else RuntimeError
+        answer = pickle.dumps((True, portable(str(error) or repr(error))))
+    pathlib.Path(reply).write_bytes(answer)

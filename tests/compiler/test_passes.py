@@ -1,0 +1,140 @@
+"""The passes, one at a time."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from offload_opt import _compat
+from offload_opt._compiler import emit, piece_loop, readiness, rewrite, traffic
+from offload_opt._compiler.place import Ports
+from offload_opt._compiler.program import Pieces, Region
+from offload_opt._compiler.schedule import Limits, Strategy, schedule
+from offload_opt._compiler.trace import trace
+from tests.support import assert_close, make_mesh, random_tree
+
+X = jnp.ones((8, 128))
+
+
+def names(nodes):
+    return [node.name for node in nodes]
+
+
+def regions(program):
+    return [step for step in program.steps() if isinstance(step, Region)]
+
+
+def split(fn, **strategy):
+    """`fn(x, s) -> (y, s)`, with `s` on the host."""
+    return schedule(trace(fn, [X, X]), Ports([False, True], [False, True]), Strategy(**strategy))
+
+
+def test_tracing_inlines_calls_and_drops_dead_code():
+    graph = trace(lambda x: [jax.jit(lambda y: (jnp.cos(y), jax.jit(lax.sin)(y)))(x)[1]], [X])
+    assert str(graph) == "in v0\nv1 = sin v0\nout v1"
+
+
+def test_each_reader_gets_its_own_fill():
+    def fn(x):
+        ones = jnp.ones_like(x)
+        return [x + ones, x * ones]
+
+    assert names(rewrite.copy_cheap_nodes(trace(fn, [X])).nodes).count("broadcast_in_dim") == 2
+
+
+def test_only_work_that_needs_the_state_goes_to_the_host():
+    def fn(x, s):
+        s = 0.5 * s + jnp.exp(x) / x.sum()
+        return jnp.cos(s), s
+
+    (region,) = regions(split(fn))
+    assert sorted(names(region.nodes)) == ["add", "mul"]
+
+
+def test_the_cut_falls_where_fewest_bytes_cross():
+    def fn(x, s):
+        s = s + jnp.sin(x) + jnp.cos(x)
+        return s > 0, s
+
+    moved = traffic.count(split(fn), "cpu")
+    assert (moved.to_host, moved.to_device) == (4 * X.size, X.size)
+
+
+def test_a_primitive_with_no_rule_runs_on_the_device():
+    program = split(lambda x, s: (x, jnp.sort(s)))
+    assert not regions(program)
+    assert traffic.count(program, "cpu").streamed == 4 * X.size
+
+
+def test_unchanged_state_goes_around_regions():
+    (region,) = regions(split(lambda x, s: (x, s + x)))
+    assert not region.to_device
+    assert not list(split(lambda x, s: (x, s)).steps())
+
+
+def test_work_after_a_cond_moves_into_its_branches():
+    def fn(x, s):
+        y, s = lax.cond(x[0, 0] > 0, lambda: (s * x, s + x), lambda: (x, s))
+        return jnp.tanh(y), s
+
+    cond = split(fn).graph.nodes[-1]
+    assert [names(body.nodes)[-1] for body in cond.bodies] == ["tanh", "tanh"]
+
+
+def test_small_leaves_share_a_call_and_large_ones_do_not():
+    def calls(size, count):
+        leaves = [jax.ShapeDtypeStruct((size,), jnp.float32)] * (2 * count)
+        graph = trace(lambda *a: [x + s for x, s in zip(a[:count], a[count:], strict=True)], leaves)
+        ports = Ports([False] * count + [True] * count, [True] * count)
+        return len(regions(schedule(graph, ports, Strategy())))
+
+    assert (calls(2**10, 100), calls(2**22, 10), calls(2**18, 640)) == (1, 10, 64)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_backward_order_comes_from_the_program_not_the_keys(wrap):
+    def loss(params):
+        x = X
+        for name in ("b", "c", "a"):
+            x = jnp.tanh(x @ params[name])
+        return x.sum()
+
+    def probe(params):
+        grads = jax.tree.map(lambda g: 0.5 * g, jax.grad(wrap(loss))(params))
+        depths = dict(zip(grads, (r.depth for r in readiness.of(list(grads.values()))), strict=True))
+        assert sorted(depths, key=depths.get) == ["a", "c", "b"]
+
+    jax.make_jaxpr(probe)({name: jnp.ones((128, 128)) for name in "abc"})
+
+
+@pytest.mark.parametrize("hosted", [False, True])
+@pytest.mark.parametrize("spec", [None, P("data"), P(None, "data")])
+@pytest.mark.parametrize("explicit", [False, True])
+def test_pieces_give_the_whole_leafs_result(monkeypatch, hosted, spec, explicit):
+    if hosted:
+        monkeypatch.setattr(piece_loop.lax, "platform_dependent", lambda tpu, default: tpu())
+    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.lamb(0.1))
+    args = list(random_tree(shapes=dict.fromkeys("gmvp", (128, 16))).values())
+
+    def fn(g, m, v, p):
+        state = optax.tree.set(inner.init(p), mu=m, nu=v * v)
+        updates, state = inner.update(g, state, p)
+        return [p + updates, state[1][0].mu, state[1][0].nu]
+
+    want, on_host = fn(*args), [False, True, True, False]
+    mesh = make_mesh(explicit, data=4)
+    for index, flag in enumerate(on_host):
+        sharding = args[index].sharding if spec is None else NamedSharding(mesh, spec)
+        args[index] = jax.device_put(args[index], sharding.with_memory_kind(_compat.HOST_KIND if flag else "device"))
+
+    def pieced(*args):
+        limits = Limits(smallest_group=1024, largest_whole_leaf=1024, smallest_piece=2048)
+        program = schedule(trace(fn, args), Ports(on_host, [False, True, True]), Strategy(limits=limits))
+        assert any(isinstance(step, Pieces) and step.steps for step in program.steps())
+        return emit.emit(program, args)
+
+    with jax.set_mesh(None if spec is None else mesh):
+        assert_close(jax.jit(pieced)(*args), want)

@@ -1,0 +1,79 @@
+"""Chooses the backend before JAX loads: eight CPU devices, unless --accelerator is given."""
+
+import concurrent.futures
+import multiprocessing
+import os
+import unittest.mock
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--accelerator", action="store_true", help="run on this machine's GPU or TPU")
+    parser.addoption("--exhaustive", action="store_true", help="include the longest sweeps")
+
+
+def pytest_configure(config):
+    if not config.getoption("--accelerator"):
+        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", JAX_NUM_CPU_DEVICES="8")
+    os.environ.pop("OFFLOAD_OPT_RATES", None)
+
+    import jax
+
+    if not config.getoption("--accelerator"):
+        jax.config.update("jax_disable_most_optimizations", True)  # Halves LLVM's time.
+    elif jax.default_backend() == "cpu":
+        raise pytest.UsageError("--accelerator needs a GPU or TPU, and JAX found only the CPU.")
+    else:
+        jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        if config.getoption("--accelerator"):
+            return item.get_closest_marker("accelerator")
+        return config.getoption("--exhaustive") or not item.get_closest_marker("exhaustive")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+class Compiler:
+    """Runs functions in one long-lived child that has the real compilers, and may abort."""
+
+    def __init__(self):
+        self.pool = None
+
+    def __call__(self, fn, target, *args, **kwargs):
+        from offload_opt import _hardware
+        from offload_opt._planner import targets
+
+        if not targets.has_compiler(_hardware.find(target).platform):
+            skip = pytest.fail if os.environ.get("REQUIRE_COMPILERS") else pytest.skip
+            skip(f"the compiler for {target} is not installed")
+        with unittest.mock.patch.dict(os.environ, targets.ENVIRONMENT):
+            context = multiprocessing.get_context("spawn")
+            self.pool = self.pool or concurrent.futures.ProcessPoolExecutor(1, context)
+            future = self.pool.submit(fn, target, *args, **kwargs)
+        try:
+            return future.result()
+        except concurrent.futures.BrokenExecutor:
+            self.pool = None
+            pytest.fail(f"the compiler for {target} aborted")
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    instance = Compiler()
+    yield instance
+    if instance.pool:
+        instance.pool.shutdown()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_programs():
+    """Thousands of live CPU executables exhaust a process's memory mappings."""
+    yield
+    import jax
+
+    jax.clear_caches()

@@ -1,0 +1,42 @@
+"""Every optimizer through the TPU and CUDA compilers."""
+
+import jax
+import optax
+import pytest
+
+import offload_opt
+from benchmarks import optimizers
+from offload_opt._planner.targets import Target
+from tests.compiling import abstract_params, assert_sound, both_targets, compile_step
+
+pytestmark = pytest.mark.compiler
+
+# One of each shape of program. --exhaustive compiles the rest.
+SAMPLE = {"adafactor", "apply_if_finite", "MultiSteps", "contrib.muon", "contrib.prodigy", "lamb", "sgd"}
+
+
+def compile_optimizer(target_name, name, devices, mode):
+    target = Target(target_name, {"data": devices})
+    tx = offload_opt.offload(optimizers.build(name), mode=mode, min_size=0)
+    params = optimizers.parameters(name, abstract_params(target))
+    state = offload_opt.abstract_state(tx, params)
+
+    def step(params, state):
+        grads, extra = optimizers.arguments(name, params)
+        updates, state = tx.update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    offloaded = sum(x.sharding.memory_kind == "pinned_host" for x in jax.tree.leaves(state))
+    return compile_step(target, step, params, state), offloaded
+
+
+@both_targets
+@pytest.mark.parametrize("mode", ["host", pytest.param("stream", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.exhaustive), 4])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if n in SAMPLE else pytest.mark.exhaustive) for n in optimizers.factories()],
+)
+def test_compiles_in_place_with_local_host_code(compiler, target, name, devices, mode):
+    executable, offloaded = compiler(compile_optimizer, target, name, devices, mode)
+    assert len(assert_sound(executable).host_parameters()) == offloaded

@@ -1,0 +1,198 @@
+"""Placement, aliasing and traffic, read from what the TPU and CUDA compilers make."""
+
+import dataclasses
+import functools
+import unittest.mock
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import offload_opt
+from benchmarks import cond_update, reference
+from offload_opt import offload
+from offload_opt._compiler.schedule import Limits
+from offload_opt._options import Options
+from offload_opt._planner.targets import Target
+from tests import programs
+from tests.compiling import abstract_params, assert_sound, both_targets, compile_apply, compile_step
+
+pytestmark = [pytest.mark.compiler, both_targets]
+
+MATRICES = 2 * 256 * 512
+
+
+def clipped_adamw(**options):
+    schedule = optax.warmup_cosine_decay_schedule(0.0, 1e-3, 5, 50)
+    return offload(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule)), **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "devices", "explicit", "link"),
+    [
+        ({}, 1, False, 8),
+        ({}, 4, False, 2),
+        ({}, 4, True, 2),
+        ({"mode": "stream"}, 1, False, 16),
+        ({"wire_dtype": jnp.bfloat16}, 1, False, 4),
+    ],
+)
+def test_link_bytes_a_parameter(compiler, target, options, devices, explicit, link):
+    make = functools.partial(clipped_adamw, **options)
+    module = assert_sound(compiler(compile_apply, target, make, devices, explicit=explicit))
+    assert module.link_bytes() == link * MATRICES
+    assert bool(module.host_calls()) == (options.get("mode") != "stream")
+
+
+def test_master_weights_move_four_bytes_unless_reloaded(compiler, target):
+    make = functools.partial(clipped_adamw, master_dtype=jnp.float32)
+    module = assert_sound(compiler(compile_apply, target, make, dtype=jnp.bfloat16))
+    ((reload, keep),) = module.branch_link_bytes()
+    assert keep == 0
+    assert module.link_bytes() - reload == 4 * MATRICES
+
+
+def skipping():
+    return offload(optax.apply_if_finite(optax.adamw(1e-3), 3))
+
+
+def accumulating():
+    return offload(optax.MultiSteps(optax.adamw(1e-3), 8))
+
+
+@pytest.mark.parametrize(("make", "cheap"), [(skipping, 0), (accumulating, 4)])
+def test_a_step_that_skips_the_update_skips_its_traffic(compiler, target, make, cheap):
+    module = assert_sound(compiler(compile_apply, target, make))
+    assert [cheap * MATRICES, 8 * MATRICES] in module.branch_link_bytes()
+    assert module.link_bytes() == 8 * MATRICES
+
+
+def compile_founding(name, variant):
+    target = Target(name)
+    like = jax.ShapeDtypeStruct((1024 * 1024,), jnp.float32)
+    args = target.abstract(like), target.abstract(like, kind="pinned_host")
+    return compile_step(target, cond_update.VARIANTS[variant](), *args)
+
+
+@pytest.mark.parametrize(("variant", "inside"), [("inside", True), ("optax", False)])
+def test_founding_case(compiler, target, variant, inside):
+    module = assert_sound(compiler(compile_founding, target, variant))
+    assert len(module.host_calls()) == 1
+    assert any(i.op == "conditional" for i in module.host_code()) == inside
+    assert not any(i.op == "log" for i in module.host_code())
+
+
+def compile_program(name, program, control_flow, devices):
+    target = Target(name, {"data": devices})
+    like = jax.ShapeDtypeStruct((64, 128), jnp.float32)
+    args = target.abstract(like, P("data")), target.abstract(like, P("data"), "pinned_host")
+    return compile_step(target, offload_opt.on_host(programs.ALL[program], control_flow), *args)
+
+
+@pytest.mark.parametrize("program", programs.ALL)
+def test_control_flow_compiles_sharded(compiler, target, program):
+    assert assert_sound(compiler(compile_program, target, program, "auto", 4)).host_parameters()
+
+
+@pytest.mark.parametrize("program", programs.CONTROL_FLOW)
+def test_control_flow_compiles_inside_one_region(compiler, target, program):
+    assert len(assert_sound(compiler(compile_program, target, program, "inside", 1)).host_calls()) == 1
+
+
+def compile_init(name, devices):
+    target = Target(name, {"data": devices})
+    params = abstract_params(target, {"w": (2048, 2048), "v": (2048, 2048)})
+    return target.compile(jax.jit(offload(optax.adam(1e-3)).init, keep_unused=True).trace(params))
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_init_never_holds_state_on_the_device(compiler, target, devices):
+    executable = compiler(compile_init, target, devices)
+    leaf = 4 * 2048 * 2048 // devices
+    assert executable.host_peak >= 4 * leaf > executable.host_peak / 2
+    assert executable.device_peak < 2.1 * leaf  # The parameters alone.
+
+
+def compile_zero(name, explicit):
+    target = Target(name, {"data": 4}, explicit=explicit)
+    tx = clipped_adamw(state_sharding=lambda path, leaf: NamedSharding(target.mesh, P("data")))
+    params = {k: target.abstract(x) for k, x in abstract_params(target).items()}
+    state = offload_opt.abstract_state(tx, params)
+    return compile_step(target, lambda p, s, g: tx.apply(g, s, p), params, state, params)
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_state_sharding_divides_state_and_traffic(compiler, target, explicit):
+    executable = compiler(compile_zero, target, explicit)
+    assert executable.host_arguments == 8 * MATRICES // 4
+    assert assert_sound(executable).link_bytes() == 8 * MATRICES // 4
+
+
+def compile_other_gradient_sharding(name):
+    target, tx = Target(name, {"data": 4}), offload(optax.adam(1e-3))
+    params = abstract_params(target, {"w": (512, 512)})
+    grads = {"w": target.abstract(params["w"], P(None, "data"))}
+    state = offload_opt.abstract_state(tx, params)
+    step = jax.jit(lambda p, s, g: tx.apply(g, s, p), donate_argnums=(0, 1))
+    return target.compile(step.trace(params, state, grads))
+
+
+def test_gradients_are_resharded_on_the_device(compiler, target):
+    assert assert_sound(compiler(compile_other_gradient_sharding, target)).link_bytes() == 2 * 512 * 512
+
+
+def compile_enclosed(name, wrapper):
+    target, tx = Target(name, {"data": 4}), offload(optax.adam(1e-3), min_size=1024)
+    params = abstract_params(target)
+    state = offload_opt.abstract_state(tx, params)
+
+    def step(p, s):
+        return tx.apply(jax.tree.map(jnp.sin, p), s, p)
+
+    specs = jax.tree.map(lambda x: x.sharding.spec, (params, state))
+    steps = {
+        "scan": lambda p, s: lax.scan(lambda c, _: (step(*c), None), (p, s), length=3)[0],
+        "cond": lambda p, s: lax.cond(p["b"][0] > 0, step, lambda *same: same, p, s),
+        "shard_map": jax.shard_map(step, mesh=target.mesh, in_specs=specs, out_specs=specs),
+    }
+    return compile_step(target, steps[wrapper], params, state)
+
+
+@pytest.mark.parametrize(("wrapper", "steps"), [("scan", 3), ("cond", 1), ("shard_map", 1)])
+def test_inside_a_users_control_flow(compiler, target, wrapper, steps):
+    module = assert_sound(compiler(compile_enclosed, target, wrapper))
+    assert module.link_bytes() == steps * 8 * MATRICES // 4
+
+
+def compile_pieces(name, devices):
+    limits = Limits(largest_whole_leaf=2**20, smallest_piece=2**20)
+    strategy = dataclasses.replace(Options("host", 0, *[None] * 5).strategy(), limits=limits)
+    with unittest.mock.patch.object(Options, "strategy", lambda _: strategy):
+        return compile_apply(name, clipped_adamw, devices, {"w": (4, 1024, 1024)})
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_huge_leaf_goes_in_pieces(compiler, target, devices):
+    executable = compiler(compile_pieces, target, devices)
+    leaf = 4 * 4 * 1024 * 1024 // devices
+    assert assert_sound(executable).link_bytes() == (2 if target == "v5e" else 4) * leaf
+    assert executable.host_peak <= 1.15 * 2 * leaf
+    assert executable.device_peak <= 2 * leaf + 8 * 2**20  # Parameter, gradient, a few pieces.
+
+
+def compile_reference(name, row):
+    return reference.compile_row(name, row, layers=4, width=1024, vocab=1024)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", ["apply", "update"])
+def test_leaves_follow_the_backward_pass_one_at_a_time(compiler, target, row):
+    executable = compiler(compile_reference, target, row)
+    calls = assert_sound(executable).host_calls()
+    assert len(calls) == 9
+    assert sum(call.beside_matmul for call in calls) >= 7
+    assert executable.host_peak - executable.host_arguments <= 2 * 4 * 4096 * 1024
