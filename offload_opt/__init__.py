@@ -5,6 +5,7 @@ from offload_opt._explain import explain
 from offload_opt._on_host import on_host
 from offload_opt._placement import abstract_state, place, to_device
 from offload_opt._planner.audit import audit
+from offload_opt._planner.plan import plan
 from offload_opt._transform import OffloadedTransformation, offload
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "offload",
     "on_host",
     "place",
+    "plan",
     "to_device",
 ]

@@ -1,6 +1,7 @@
 """Every difference between the supported JAX versions, and every use of JAX's internals."""
 
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from jax._src import array as _array
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import distributed as _distributed
+from jax._src import hardware_utils as _hardware_utils
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lib.mlir.dialects import hlo as _hlo
 from jax._src.lib.mlir.dialects import sdy as _sdy
@@ -120,6 +122,15 @@ def lower_same_sharding(operands: Sequence[Any]) -> None:
         group = next(_sharding_groups)
         for operand in operands:
             _sdy.sharding_group(operand, group)
+
+
+def avoid_absent_accelerators(cpu_only: bool) -> None:
+    """Call before any backend starts. With no TPU here, libtpu would look for a metadata server."""
+    has_tpu = _hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+    if cpu_only or not has_tpu:
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    if cpu_only or not (has_tpu or os.environ.get("JAX_PLATFORMS") or _hardware_utils.has_visible_nvidia_gpu()):
+        jax.config.update("jax_platforms", "cpu")
 
 
 def first_process_value(key: str, value: str) -> str:

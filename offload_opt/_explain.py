@@ -66,10 +66,7 @@ def step_traffic(tx: Any, params: Any, platform: str, grads: Any = None, **extra
     with _observer.observing() as observer:
         spaces = (_compat.HOST if _on_host(x) else _compat.DEVICE for x in flat.arrays)
         jax.make_jaxpr(step)(*map(_compat.abstract_type, flat.arrays, spaces))
-    total = traffic.Traffic()
-    for program in observer.programs:
-        total.add(traffic.count(program, platform))
-    return total
+    return traffic.total(observer.programs, platform)
 
 
 def _on_host(leaf: Any) -> bool:

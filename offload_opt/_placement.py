@@ -84,6 +84,13 @@ def put(x: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
     return _compat.retyped(made)
 
 
+def snapshot(x: Any) -> Any:
+    """A host array's copy, made without the device, that donating `x` will not overwrite."""
+    if not (isinstance(x, jax.Array) and x.sharding.memory_kind == HOST_KIND):
+        return x
+    return jax.block_until_ready(jax.device_put(x, x.sharding, may_alias=False))
+
+
 @functools.lru_cache(maxsize=256)
 def _transfer(sharding: Sharding) -> Any:
     # An eager device_put cannot read a host array that a jit made, on the CPU backend.

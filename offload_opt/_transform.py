@@ -23,8 +23,19 @@ class OffloadedTransformation(optax.GradientTransformationExtraArgs):
 
         Each update is applied and freed before the next one comes back from the host.
         """
-        engine: Engine = self.update.__self__  # pyright: ignore[reportAttributeAccessIssue]
-        return engine.apply(grads, state, params, **extra)
+        return engine_of(self).apply(grads, state, params, **extra)
+
+
+def engine_of(tx: OffloadedTransformation) -> Engine:
+    return tx.update.__self__  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def apply_any(tx: Any, grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+    """`tx.apply`, or the same from `update` for any other optimizer."""
+    if isinstance(tx, OffloadedTransformation):
+        return tx.apply(grads, state, params, **extra)
+    updates, state = tx.update(grads, state, params, **extra)
+    return optax.apply_updates(params, updates), state
 
 
 def offload(

@@ -46,7 +46,7 @@ class _Emitter:
         self.around = around
         self.host: dict[Value, Any] = {}
         self.device: dict[Value, Any] = {}
-        self.finished: list[list[Any]] = []
+        self.finished: dict[bool, list[list[Any]]] = {True: [], False: []}
         self.earlier: list[Any] = []
         """What the current group's transfers wait for."""
         self.upcoming: Sequence[Value] = ()
@@ -86,15 +86,16 @@ class _Emitter:
         return [*operands[:at], *held, *operands[at + 1 :]]
 
     def run_group(self, group: Group) -> None:
+        finished = self.finished[group.hosted]
         if group.results:
-            behind = self.finished[-group.window] if len(self.finished) >= group.window else []
+            behind = finished[-group.window] if len(finished) >= group.window else []
             self.earlier = behind + [self.device[v] for v in group.overdue if v in self.device]
             self.upcoming = group.upcoming
         for step in group.steps:
             self.run_step(step)
         self.earlier, self.upcoming = [], ()
         if group.results:
-            self.finished.append([x for value in group.results for x in self.outcomes(value)])
+            finished.append([x for value in group.results for x in self.outcomes(value)])
 
     def outcomes(self, value: Value) -> list[Any]:
         if value in self.around.sequels:

@@ -72,6 +72,8 @@ class Group:
     steps: list[Step]
     results: list[Value]
     """Empty for work that moves nothing, which neither waits nor is waited for."""
+    hosted: bool = False
+    """Groups with host calls wait for each other, and so do those without: the two overlap."""
     window: int = 1
     """How many groups back that earlier one is."""
     upcoming: tuple[Value, ...] = ()

@@ -128,39 +128,35 @@ class _Grouper:
         return self.group_bytes if self._is_hosted(nodes) else self.group_bytes // 2
 
     def groups(self) -> Iterator[Group]:
-        batch: list[lanes.Task] = []
-        filled = 0
-        for task in self.tasks:
-            size = self.sizes.get(task, 0)
-            if batch and (
-                task.phase != batch[0].phase
-                or (size and self._is_hosted(task.nodes) != self._is_hosted(batch[0].nodes))
-                or (size and filled + size > self._capacity(task.nodes))
-            ):
-                yield self._group(batch, filled)
-                batch, filled = [], 0
-            if size:
-                batch.append(task)
-                filled += size
-            else:
-                yield Group(self._steps(task.nodes), [])
-        if batch:
-            yield self._group(batch, filled)
+        for _, tasks in itertools.groupby(self.tasks, key=lambda task: task.phase):
+            batches: dict[bool, list[lanes.Task]] = {True: [], False: []}
+            filled = {True: 0, False: 0}
+            for task in tasks:
+                if task not in self.sizes or task.lane < 0:
+                    yield self._group([task]) if task in self.sizes else Group(self._steps(task.nodes), [])
+                    continue
+                hosted = self._is_hosted(task.nodes)
+                if filled[hosted] and filled[hosted] + self.sizes[task] > self._capacity(task.nodes):
+                    yield self._group(batches[hosted])
+                    batches[hosted], filled[hosted] = [], 0
+                batches[hosted].append(task)
+                filled[hosted] += self.sizes[task]
+            yield from map(self._group, filter(None, batches.values()))
 
-    def _group(self, batch: list[lanes.Task], size: int) -> Group:
+    def _group(self, batch: list[lanes.Task]) -> Group:
         nodes = [node for task in batch for node in task.nodes]
-        if size <= self._capacity(nodes):
+        results, hosted = self.sides.results(nodes), self._is_hosted(nodes)
+        if sum(self.sizes[task] for task in batch) <= self._capacity(nodes):
             # XLA merges host calls that could run together, so only copies gain from a window.
-            window = 1 if self._is_hosted(nodes) else 2
-            return Group(self._steps(nodes), self.sides.results(nodes), window)
-        runs = pieces.elementwise_runs(nodes, self.sides.results(nodes))
+            return Group(self._steps(nodes), results, hosted, window=1 if hosted else 2)
+        runs = pieces.elementwise_runs(nodes, results)
         looped = [self._pieces(run) for run in runs]
         if not any(looped):
-            return Group(self._steps(nodes), self.sides.results(nodes))
+            return Group(self._steps(nodes), results, hosted)
         steps: list[Step] = []
         for run, loop in zip(runs, looped, strict=True):
             steps += [loop] if loop else self._steps(run)
-        return Group(steps, self.sides.results(nodes))
+        return Group(steps, results, hosted)
 
     def _steps(self, nodes: list[Node]) -> list[Step]:
         return self.sides.steps(nodes, self._control)

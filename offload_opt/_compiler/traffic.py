@@ -52,6 +52,13 @@ def count(program: Program, platform: str) -> Traffic:
     return tally.traffic
 
 
+def total(programs: Iterable[Program], platform: str) -> Traffic:
+    traffic = Traffic()
+    for program in programs:
+        traffic.add(count(program, platform))
+    return traffic
+
+
 def _bytes(values: Iterable[Value]) -> int:
     return sum(value.nbytes for value in values if value.shape)
 

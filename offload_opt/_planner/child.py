@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
+
 from offload_opt._planner.targets import ENVIRONMENT
 
 _MAIN = """
@@ -25,10 +27,10 @@ class CompilerFailure(RuntimeError):
 
 
 def run(fn: Callable[..., Any], *args: Any, timeout: float) -> Any:
-    """`fn(*args)`, or its exception. `fn` must be importable, and the rest must pickle."""
+    """`fn(*args)`, or its exception. Closures are sent by value."""
     with tempfile.TemporaryDirectory(prefix="offload-opt-") as folder:
         request, reply = pathlib.Path(folder, "request"), pathlib.Path(folder, "reply")
-        request.write_bytes(pickle.dumps(sys.path) + pickle.dumps((fn, args)))
+        request.write_bytes(pickle.dumps(sys.path) + cloudpickle.dumps((fn, args)))
         try:
             done = subprocess.run(
                 [sys.executable, "-P", "-c", _MAIN, request, reply],

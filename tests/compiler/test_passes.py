@@ -48,10 +48,10 @@ def test_each_reader_gets_its_own_fill():
 def test_only_work_that_needs_the_state_goes_to_the_host():
     def fn(x, s):
         s = 0.5 * s + jnp.exp(x) / x.sum()
-        return jnp.cos(s), s
+        return jnp.cos(s * s), s
 
     (region,) = regions(split(fn))
-    assert sorted(names(region.nodes)) == ["add", "mul"]
+    assert sorted(names(region.nodes)) == ["add", "mul", "mul"]
 
 
 def test_the_cut_falls_where_fewest_bytes_cross():

@@ -1,0 +1,174 @@
+"""The `offload-opt` command."""
+
+import argparse
+import concurrent.futures
+import dataclasses
+import importlib
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from offload_opt import _compat, _hardware
+from offload_opt._planner import doctor, job, models, plan, search
+from offload_opt._planner.report import STRATEGIES
+from offload_opt._transform import offload
+from offload_opt._units import printable
+
+OPTIMIZERS: dict[str, Callable[[], Any]] = {
+    "adamw": lambda: optax.adamw(1e-4),
+    "adam": lambda: optax.adam(1e-4),
+    "lion": lambda: optax.lion(1e-4),
+    "sgd": lambda: optax.sgd(1e-4, momentum=0.9),
+    "adafactor": lambda: optax.adafactor(1e-4),
+    "muon": lambda: optax.contrib.muon(1e-4),
+}
+_MOST_SEQUENCES, _MOST_TOKENS = 2**16, 2**21
+
+
+def _count(limit: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and 1 <= int(text) <= limit):
+            raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {limit:,}")
+        return int(text)
+
+    return parse
+
+
+def _mesh(text: str) -> dict[str, int]:
+    try:
+        return {name.strip(): int(size) for name, size in (part.split("=") for part in text.split(","))}
+    except ValueError:
+        raise argparse.ArgumentTypeError("write it as data=4,model=2") from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="offload-opt", description="Plan and check optimizer offloading.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="check this machine and print what to set")
+    add = (sub := commands.add_parser("plan", help="ask the real compiler whether a step fits")).add_argument
+    what = sub.add_mutually_exclusive_group(required=True)
+    what.add_argument("--model", help=f"a config.json, or one of {', '.join(models.PRESETS)}")
+    what.add_argument("--step", metavar="MODULE:FUNCTION", help="returns (loss, params, batch), and optionally an optimizer")
+    add("--target", required=True, help=", ".join(chip.name for chip in _hardware.CHIPS.values()))
+    add("--devices", type=_count(1024), help="default: 1")
+    add("--mesh", type=_mesh, help="axes and sizes, as in data=4,model=2")
+    add("--batch", type=_count(_MOST_SEQUENCES), help="sequences a step (default: one a device)")
+    add("--seq-len", type=_count(_MOST_TOKENS), default=1024, help="default: 1024")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 gets float32 master weights")
+    add("--optimizer", choices=list(OPTIMIZERS), default="adamw")
+    add("--clip", action="store_true", help="clip by global norm")
+    add("--no-remat", action="store_true", help="keep every layer's activations")
+    add("--separate-layers", action="store_true", help="not stacked for scan: less memory, slower to compile")
+    add("--largest", nargs="?", const="model", choices=["model", "batch"], help="find the most layers, or the largest batch, that fits")
+    add("--timeout", type=_count(86_400), default=600, help="seconds for each compile (default: 600)")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    _compat.avoid_absent_accelerators(cpu_only=args.command == "plan")
+    try:
+        if args.command == "plan":
+            return _plan(args)
+        for line in doctor.examine():
+            print(line, flush=True)
+        return 0
+    except (ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
+        print(f"offload-opt: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _progress(line: str) -> None:
+    sys.stderr.write(printable(line) + "\n")
+
+
+def _optimizer(args: argparse.Namespace) -> Any:
+    inner = OPTIMIZERS[args.optimizer]()
+    inner = optax.chain(optax.clip_by_global_norm(1.0), inner) if args.clip else inner
+    return offload(inner, master_dtype=None if args.dtype == "float32" else "float32")
+
+
+def _model_job(args: argparse.Namespace, model: models.Transformer, batch: int) -> job.Job:
+    params = model.parameters(args.dtype, stacked=not args.separate_layers)
+    tokens, remat = jax.ShapeDtypeStruct((batch, args.seq_len), jnp.int32), not args.no_remat
+    return plan.prepare(lambda p, t: model.loss(p, t, remat), params, _optimizer(args), [tokens], args.target, args.devices, args.mesh)
+
+
+def _step_job(args: argparse.Namespace) -> job.Job:
+    module, _, name = args.step.partition(":")
+    sys.path.insert(0, os.getcwd())
+    function = getattr(importlib.import_module(module), name, None) if module and name else None
+    if not callable(function):
+        raise ValueError(f"--step {args.step} names no function. Write it as module:function.")
+    contract = f"{args.step} must take no arguments, and return (loss, params, batch) or (loss, params, batch, optimizer)."
+    try:
+        parts = function()
+    except TypeError as error:
+        raise TypeError(f"{error}. {contract}") from error
+    if not isinstance(parts, tuple) or len(parts) not in (3, 4):
+        raise TypeError(contract)
+    loss, params, batch, optimizer = (*parts, _optimizer(args))[:4]
+    return plan.prepare(loss, params, optimizer, [batch], args.target, args.devices, args.mesh)
+
+
+def _plan(args: argparse.Namespace) -> int:
+    if args.step and args.largest:
+        raise ValueError("--largest needs --model: it cannot resize your own step.")
+    model = None if args.step else models.find(args.model)
+    devices = args.devices or math.prod((args.mesh or {}).values())
+    batch = args.batch or devices
+    task = _model_job(args, model, batch) if model else _step_job(args)
+    extras: dict[str, dict[str, int]] = {}
+
+    def one(strategy: str) -> Any:
+        if not (model and args.largest):
+            return plan.estimate(task, strategy, args.timeout, _progress)
+        by_depth = args.largest == "model"
+
+        def sized(n: int) -> tuple[models.Transformer, int]:
+            return (dataclasses.replace(model, layers=n), batch) if by_depth else (model, n * devices)
+
+        def measure(n: int) -> Any:
+            label = f"{n} layers" if by_depth else f"batch {n * devices}"
+            return plan.estimate(_model_job(args, *sized(n)), strategy, args.timeout, lambda line: _progress(f"{label}: {line}"))
+
+        start, limit = (model.layers, models.LIMITS["layers"]) if by_depth else (1, _MOST_SEQUENCES // devices)
+        found, estimate = search.largest(measure, start, limit, _hardware.find(args.target).memory)
+        if found:
+            extras[strategy] = {"layers": sized(found)[0].layers, "parameters": sized(found)[0].size, "batch": sized(found)[1]}
+        return estimate
+
+    with concurrent.futures.ThreadPoolExecutor(min(len(STRATEGIES), os.cpu_count() or 1)) as pool:
+        result = plan.assemble(task, tuple(pool.map(one, STRATEGIES)))
+    _print(result, extras, args)
+    return int(all(estimate.error for estimate in result.strategies))
+
+
+def _print(result: Any, largest: dict[str, dict[str, int]], args: argparse.Namespace) -> None:
+    if args.largest:
+        # Each strategy has its own size, so the fastest one means nothing.
+        sizes = {k: (v["parameters"], v["batch"]) for k, v in largest.items()}
+        best = {k for k, size in sizes.items() if size == max(sizes.values())}
+        result = dataclasses.replace(result, _candidates=tuple(best))
+    if args.json:
+        report = result.to_dict()
+        for row in report["strategies"] if args.largest else ():
+            row["largest"] = largest.get(row["strategy"])
+        print(json.dumps(report, indent=2))
+        return
+    print(result)
+    if args.largest:
+        print(f"\nLargest {args.largest} that fits, which each row above describes:")
+        for strategy in STRATEGIES:
+            found = largest.get(strategy)
+            print(f"  {strategy}: " + ("{layers} layers, {parameters:,} parameters, batch {batch}".format(**found) if found else "none"))

@@ -1,0 +1,156 @@
+"""Transformers to plan for, by preset name or from a Hugging Face `config.json`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import pathlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+_CONFIG_BYTES = 2**20
+LIMITS = {"layers": 1024, "width": 2**16, "hidden": 2**18, "heads": 1024, "kv_heads": 1024, "vocab": 2**21, "positions": 2**21}
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformer:
+    """A decoder with the shapes and the matmuls of GPT-2, or if `gated`, of Llama."""
+
+    layers: int
+    width: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    vocab: int
+    positions: int
+    """Rows of learned position embeddings; 0 for rotary ones, which have no parameters."""
+    gated: bool
+    tied: bool
+
+    def __post_init__(self) -> None:
+        for name, limit in LIMITS.items():
+            value, least = getattr(self, name), int(name != "positions")
+            if type(value) is not int or not least <= value <= limit:
+                raise ValueError(f"{name} must be a whole number from {least} to {limit:,}, not {value!r:.40}.")
+        if self.width % self.heads or self.heads % self.kv_heads:
+            raise ValueError("heads must divide width, and kv_heads must divide heads.")
+        if self.size > 2 * 10**12:
+            raise ValueError(f"That is {self.size:.1e} parameters. The most that can be planned is 2e12.")
+
+    @property
+    def size(self) -> int:
+        return sum(x.size for x in jax.tree.leaves(self.parameters()))
+
+    def parameters(self, dtype: Any = jnp.float32, stacked: bool = True) -> dict[str, Any]:
+        width, kv = self.width, self.width // self.heads * self.kv_heads
+        layer = {"q": (width, width), "k": (width, kv), "v": (width, kv), "out": (width, width)}
+        layer |= {"up": (width, self.hidden), "down": (self.hidden, width), "norms": (2, width)}
+        layer |= {"gate": (width, self.hidden)} if self.gated else {}
+        outer = {"embed": (self.vocab, width), "norm": (width,)}
+        outer |= {"positions": (self.positions, width)} if self.positions else {}
+        outer |= {} if self.tied else {"head": (self.vocab, width)}
+
+        def arrays(shapes: dict[str, Any], *lead: int) -> dict[str, Any]:
+            return {k: jax.ShapeDtypeStruct((*lead, *s), dtype) for k, s in shapes.items()}
+
+        layers = arrays(layer, self.layers) if stacked else [arrays(layer) for _ in range(self.layers)]
+        return arrays(outer) | {"layers": layers}
+
+    def loss(self, params: Any, tokens: jax.Array, remat: bool = True) -> jax.Array:
+        x = params["embed"][tokens]
+        if self.positions:
+            x += params["positions"][jnp.arange(tokens.shape[1]) % self.positions]
+        layer = jax.checkpoint(self._layer) if remat else self._layer
+        if isinstance(params["layers"], list):
+            for weights in params["layers"]:
+                x = layer(x, weights)
+        else:
+            x, _ = jax.lax.scan(lambda x, weights: (layer(x, weights), None), x, params["layers"])
+        logits = _norm(x, params["norm"]) @ params.get("head", params["embed"]).T
+        following = jnp.roll(tokens, -1, axis=1)
+        return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), following).mean()
+
+    def _layer(self, x: jax.Array, w: dict[str, jax.Array]) -> jax.Array:
+        y = _norm(x, w["norms"][0])
+        q, k, v = ((y @ w[name]).reshape(*x.shape[:2], -1, self.width // self.heads) for name in "qkv")
+        x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ w["out"]
+        y = _norm(x, w["norms"][1])
+        hidden = jax.nn.silu(y @ w["gate"]) * (y @ w["up"]) if self.gated else jax.nn.gelu(y @ w["up"])
+        return x + hidden @ w["down"]
+
+
+def _norm(x: jax.Array, gain: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-5) * gain
+
+
+def gpt2(layers: int, width: int, heads: int, vocab: int = 50257) -> Transformer:
+    return Transformer(layers, width, 4 * width, heads, heads, vocab, 1024, gated=False, tied=True)
+
+
+def _llama(layers: int, width: int, hidden: int, heads: int, tied: bool = False) -> Transformer:
+    return Transformer(layers, width, hidden, heads, 8, 128256, 0, gated=True, tied=tied)
+
+
+PRESETS = {
+    "distilgpt2": gpt2(6, 768, 12),
+    "gpt2": gpt2(12, 768, 12),
+    "gpt2-medium": gpt2(24, 1024, 16),
+    "gpt2-large": gpt2(36, 1280, 20),
+    "gpt2-xl": gpt2(48, 1600, 25),
+    "llama-1b": _llama(16, 2048, 8192, 32, tied=True),
+    "llama-3b": _llama(28, 3072, 8192, 24, tied=True),
+    "llama-7b": Transformer(32, 4096, 11008, 32, 32, 32000, 0, gated=True, tied=False),
+    "llama-8b": _llama(32, 4096, 14336, 32),
+    "llama-70b": _llama(80, 8192, 28672, 64),
+}
+
+
+def find(name: str) -> Transformer:
+    """A preset, a `config.json`, or a folder that holds one."""
+    if name.lower() in PRESETS:
+        return PRESETS[name.lower()]
+    path = pathlib.Path(name).expanduser()
+    path = path / "config.json" if path.is_dir() else path
+    if not path.is_file():
+        raise ValueError(f"Unknown model {name!r}. Give the path of a config.json, or one of {', '.join(PRESETS)}.")
+    if path.stat().st_size > _CONFIG_BYTES:
+        raise ValueError(f"{path} is larger than 1 MiB, so it is not a model's config.json.")
+    try:
+        return _from_config(json.loads(path.read_bytes()))
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _from_config(config: Any) -> Transformer:
+    if not isinstance(config, dict):
+        raise ValueError("it must hold one JSON object.")
+    if any(config.get(key) for key in ("num_local_experts", "num_experts", "n_routed_experts")):
+        raise ValueError("mixtures of experts have no preset shape. Plan your own loss with --step.")
+
+    def number(meaning: str, *keys: str, default: int | None = None) -> int:
+        key = next((key for key in keys if config.get(key) is not None), None)
+        if key is None and default is None:
+            raise ValueError(f"it has no {' or '.join(keys)}. GPT-2 and Llama configurations are known.")
+        value = default if key is None else config[key]
+        if type(value) is not int or not 1 <= value <= LIMITS[meaning]:
+            raise ValueError(f"{key or meaning} must be a whole number from 1 to {LIMITS[meaning]:,}, not {value!r:.40}.")
+        return value
+
+    gated = "n_embd" not in config
+    width, heads = number("width", "n_embd", "hidden_size"), number("heads", "n_head", "num_attention_heads")
+    return Transformer(
+        layers=number("layers", "n_layer", "num_hidden_layers"),
+        width=width,
+        hidden=number("hidden", "n_inner", "intermediate_size", default=4 * width),
+        heads=heads,
+        kv_heads=number("kv_heads", "num_key_value_heads", default=heads),
+        vocab=number("vocab", "vocab_size"),
+        positions=0 if gated else number("positions", "n_positions", default=1024),
+        gated=gated,
+        tied=bool(config.get("tie_word_embeddings", not gated)),
+    )

@@ -1,0 +1,102 @@
+"""`plan`: whether a step fits an accelerator that is not here, and what each strategy costs."""
+
+import concurrent.futures
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from offload_opt import _checks, _hardware
+from offload_opt._planner import child, job, targets
+from offload_opt._planner.report import STRATEGIES, Estimate, Plan
+from offload_opt._transform import OffloadedTransformation, engine_of, offload
+
+_MOST_DEVICES = 1024
+
+
+def plan(
+    fn: Callable[..., Any],
+    params: Any,
+    optimizer: Any,
+    *batch: Any,
+    target: str,
+    devices: int | None = None,
+    mesh: Mapping[str, int] | None = None,
+    is_step: bool = False,
+    timeout: float = 600,
+    progress: Callable[[str], None] | None = None,
+) -> Plan:
+    """Compiles a training step for `target` with no offload, with streaming and with host compute.
+
+    Everything is traced and compiled in child processes, so this process's JAX is not touched.
+
+    Args:
+      fn: the loss, `fn(params, *batch)`. With `is_step`, a whole step,
+        `fn(tx, params, state, *batch) -> (params, state, ...)`.
+      params: arrays or abstract arrays. One with a `NamedSharding` keeps its partition spec, and
+        any other is split over all the devices along its largest axis that divides.
+      optimizer: an optax optimizer. If it is offloaded already, its other options are kept.
+      batch: arrays or abstract arrays, split along the first axis unless they have a spec.
+      target: v5e, v5p, v6e, A100, H100, H200 or B200.
+      devices: how many of them. One, or as many as `mesh` has.
+      mesh: the mesh's axes and their sizes. By default, one axis called "data".
+      is_step: whether `fn` is a whole step.
+      timeout: seconds for each strategy.
+      progress: called with a line of text as each strategy starts and ends.
+    """
+    task = prepare(fn, params, optimizer, batch, target, devices, mesh, is_step)
+    with concurrent.futures.ThreadPoolExecutor(min(len(STRATEGIES), os.cpu_count() or 1)) as pool:
+        estimates = pool.map(lambda strategy: estimate(task, strategy, timeout, progress), STRATEGIES)
+        return assemble(task, tuple(estimates))
+
+
+def prepare(
+    fn: Callable[..., Any],
+    params: Any,
+    optimizer: Any,
+    batch: Sequence[Any],
+    target: str,
+    devices: int | None,
+    mesh: Mapping[str, int] | None,
+    is_step: bool = False,
+) -> job.Job:
+    """Checks the arguments, and strips them to what a child needs."""
+    chip = _hardware.find(target)
+    if not callable(fn):
+        raise TypeError(f"plan needs a loss or a step function first, not {type(fn).__name__}.")
+    _checks.require_optimizer(optimizer, "plan")
+    axes = dict(getattr(mesh, "shape", mesh) or {"data": 1 if devices is None else devices})
+    if not all(type(n) is int and n > 0 for n in axes.values()) or math.prod(axes.values()) > _MOST_DEVICES:
+        raise ValueError(f"The mesh {axes} must have from 1 to {_MOST_DEVICES} devices.")
+    if devices not in (None, math.prod(axes.values())):
+        raise ValueError(f"The mesh {axes} does not have {devices} devices. Give only one of them.")
+    targets.require_compiler(chip)
+    engine = engine_of(optimizer if isinstance(optimizer, OffloadedTransformation) else offload(optimizer))
+    params, batch = jax.tree.map(_leaf, (params, tuple(batch)))
+    x64 = jax.config.values["jax_enable_x64"]
+    return job.Job(fn, is_step, params, batch, engine.optimizer, engine.options, chip.name, axes, x64)
+
+
+def _leaf(x: Any) -> job.Leaf:
+    if not hasattr(x, "shape"):
+        raise TypeError(f"plan needs arrays or ShapeDtypeStructs, not {x!r:.60}. Close over it instead.")
+    return job.Leaf(tuple(x.shape), x.dtype, getattr(getattr(x, "sharding", None), "spec", None))
+
+
+def estimate(task: job.Job, strategy: str, timeout: float, progress: Callable[[str], None] | None) -> Estimate:
+    say = progress or (lambda _: None)
+    say(f"Compiling {strategy} for {task.target}")
+    try:
+        result = child.run(job.estimate, task, strategy, timeout=timeout)
+    except child.CompilerFailure as error:
+        result = Estimate(strategy, None, error=str(error))
+    say(f"{strategy}: {result.error or ('fits' if result.fits else 'does not fit')}")
+    return result
+
+
+def assemble(task: job.Job, estimates: tuple[Estimate, ...]) -> Plan:
+    master = task.options.master_dtype
+    keywords = "" if master is None else f', master_dtype="{master}"'
+    return Plan(task.target, math.prod(task.axes.values()), _hardware.find(task.target).memory, estimates, keywords)

@@ -1,0 +1,52 @@
+"""Flax Linen: a `TrainState` that steps with `tx.apply`, and shardings that keep state on the host."""
+
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
+from flax.training import train_state
+
+from offload_opt._arguments import spread_shardings
+from offload_opt._placement import abstract_state
+from offload_opt._transform import apply_any
+
+__all__ = ["TrainState", "get_sharding"]
+
+
+def _has_fp8(tree: Any) -> bool:
+    return hasattr(tree, "keys") and OVERWRITE_WITH_GRADIENT in tree
+
+
+def _trained(tree: Any) -> Any:
+    """Without the fp8 collection, whose "gradients" are its new values."""
+    return tree["params"] if _has_fp8(tree) else tree
+
+
+class TrainState(train_state.TrainState):
+    """The stock `TrainState`, but each update is applied as soon as it comes back from the host."""
+
+    def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
+        params, opt_state = apply_any(self.tx, _trained(grads), self.opt_state, _trained(self.params))
+        if _has_fp8(grads):
+            params = {"params": params, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
+        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
+
+
+def get_sharding(state: train_state.TrainState, mesh: jax.sharding.Mesh, rules: Any = None) -> Any:
+    """`nn.get_sharding` for a train state, with offloaded leaves in `pinned_host`.
+
+    Args:
+      state: a train state, usually from `jax.eval_shape`.
+      mesh: the mesh that its `Partitioned` boxes refer to.
+      rules: logical axis rules, if the boxes hold logical names.
+    """
+    rest = state.replace(opt_state=None)
+    prefix = nn.get_sharding(rest, mesh)if rules is None else nn.logical_to_mesh_sharding(nn.get_partition_spec(rest), mesh, rules)
+    structure = jax.tree.structure(rest)
+    whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    found = [sharding or whole for sharding in spread_shardings(prefix, rest, "the shardings")]
+    shardings = structure.unflatten(found)
+    params = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), state.params, shardings.params)
+    opt_state = abstract_state(state.tx, _trained(params))
+    return shardings.replace(opt_state=jax.tree.map(lambda x: x.sharding, opt_state))
