@@ -133,6 +133,10 @@ class Jitted:
             [(_buffer_kind(t, s), tuple(p)) for (p, _), t, s in zip(results, out_types, out_shardings, strict=True)],
         )
         donated = [donated[index] for index in pairs]
+        for index, result in zip(donated, pairs.values(), strict=True):
+            # Left to choose a host result's sharding, the TPU compiler copies the result.
+            if out_shardings[result] is None and _is_spread_over_hosts(shardings[index]):
+                out_shardings[result] = shardings[index]
         kept = sorted(set(range(len(leaves))) - set(donated))
         order = [*pairs.values(), *sorted(set(range(len(results))) - set(pairs.values()))]
         layout = _stages.Layout(call.structure, structure, donated, kept, order)
@@ -145,7 +149,7 @@ class Jitted:
         options = dict(self._options)
         if self._in_shardings is not None:
             options["in_shardings"] = layout.arguments(arguments.shardings)
-        if self._out_shardings is not None:
+        if any(sharding is not None for sharding in out_shardings):
             options["out_shardings"] = [out_shardings[index] for index in order]
         if donated:
             # JAX drops unused arguments before it pairs the rest, which would shift every pair.
@@ -179,6 +183,10 @@ def _placement_key(sharding: NamedSharding) -> Any:
     while axes and axes[-1] is None:
         axes.pop()
     return sharding.mesh, tuple(axes), sharding.memory_kind
+
+
+def _is_spread_over_hosts(sharding: Any) -> bool:
+    return _compat.is_host_sharding(sharding) and sharding.num_devices > 1
 
 
 def _buffer_kind(aval: Any, sharding: Any) -> Any:

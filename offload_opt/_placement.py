@@ -88,7 +88,14 @@ def snapshot(x: Any) -> Any:
     """A host array's copy, made without the device, that donating `x` will not overwrite."""
     if not (isinstance(x, jax.Array) and x.sharding.memory_kind == HOST_KIND):
         return x
-    return jax.block_until_ready(jax.device_put(x, x.sharding, may_alias=False))
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+        return to_device(x)
+    # Through NumPy, because the CPU backend cannot device_put a host array that a jit made.
+    copies = [
+        jax.device_put(np.array(shard.data), jax.sharding.make_single_device_sharding(shard.device, memory_kind=HOST_KIND))
+        for shard in x.addressable_shards
+    ]
+    return jax.make_array_from_single_device_arrays(x.shape, x.sharding, copies)
 
 
 @functools.lru_cache(maxsize=256)

@@ -47,6 +47,8 @@ def restore(path: _PathLike, target: Any) -> Any:
     abstract = jax.tree.map(_abstract, target)
     with _reporting(f"read {path}", _READ_ADVICE):
         stored = ocp.metadata(_absolute(path)).metadata
+        if not jax.tree.leaves(stored):
+            raise ValueError("it lists no arrays.")
     if difference := _difference(stored, abstract):
         raise CheckpointError(
             f"{path} holds another model or optimizer: {difference}. Restore it with the settings "

@@ -58,6 +58,7 @@ ALL = CONTROL_FLOW | {
     **{f.__name__: f for f in (loop_on_a_norm, scan_over_slices, scan_over_state)},
     "unchanged": lambda x, s: (x + s, s),
     "simplifies_to_unchanged": lambda x, s: (x * s, s * 1.0 + 0.0),
+    "unchanged_in_a_branch": lambda x, s: (x, lax.cond(x.sum() > 0, lambda: s * 1, lambda: s + x)),
     "overwritten": lambda x, s: (s, x),
     "both_sides": lambda x, s: (s + x, s + x),
     "two_visits": lambda x, s: (x, (0.5 * s + x) / jnp.linalg.norm(0.5 * s + x) + s),

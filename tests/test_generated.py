@@ -6,7 +6,7 @@ import os
 import jax
 import optax
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
@@ -23,7 +23,7 @@ modes = st.sampled_from(["host", "stream"])
 
 def examples(count):
     count *= int(os.environ.get("EXAMPLES_FACTOR", "1"))
-    return settings(max_examples=count, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    return settings(max_examples=count, derandomize=True, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 
 
 def optimizer(program):

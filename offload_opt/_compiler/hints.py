@@ -63,6 +63,8 @@ def computed(scalar: Any) -> Any:
 
 
 def _constrain_layout(x: Any, *, count: int) -> list[Any]:
+    if x.dtype.itemsize > 4:  # A TPU splits such an array in two, and cannot split this hint.
+        return [x]
     return [with_layout_constraint(x, Layout(tuple(range(x.ndim))))]
 
 

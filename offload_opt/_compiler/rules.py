@@ -7,9 +7,9 @@ from offload_opt._compiler.graph import Node, Value
 
 _ELEMENTWISE = frozenset(
     """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt imag
-    integer_pow is_finite le log log1p log2 logistic lt max min mul ne neg not or pow pvary real
+    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
+    convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt
+    integer_pow is_finite le log log1p log2 logistic lt max min mul ne neg not or pow pvary
     reduce_precision
     rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh
     sqrt square stop_gradient sub tan tanh xor
@@ -65,4 +65,5 @@ def _has_host_type(value: Value) -> bool:
     dtype = getattr(value.aval, "dtype", None)
     if dtype is None or jnp.issubdtype(dtype, jax.dtypes.extended):
         return False
-    return dtype != jax.dtypes.float0
+    # The TPU compiler fails on some host code with complex numbers.
+    return dtype != jax.dtypes.float0 and not jnp.issubdtype(dtype, jnp.complexfloating)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ from offload_opt._options import Options
 from offload_opt._placement import abstract_state
 from offload_opt._planner import cost, hlo
 from offload_opt._planner.report import Estimate
-from offload_opt._planner.targets import Target
+from offload_opt._planner.targets import Target, bytes_refused, is_refusal
 from offload_opt._transform import OffloadedTransformation
 
 
@@ -64,24 +63,33 @@ def estimate(job: Job, strategy: str) -> Estimate:
         flops = cost.matmul_flops(jax.make_jaxpr(step)(params, state, batch))
     moved = traffic.total(observer.programs, chip.platform)
     on_host = sum(_capacity.shard_bytes(x) for x in jax.tree.leaves(state) if x.sharding.memory_kind == HOST_KIND)
-    touched = sum(map(_capacity.shard_bytes, jax.tree.leaves((params, params, state)))) - on_host
+    resident = sum(map(_capacity.shard_bytes, jax.tree.leaves((params, state)))) - on_host
+    touched = resident + sum(map(_capacity.shard_bytes, jax.tree.leaves(params)))
 
-    sources = dict.fromkeys(("device_peak", "host_peak", "link_bytes"), "compiler")
+    seconds = cost.step_seconds(
+        chip, rates, flops=flops / devices, device_bytes=2 * touched, link_bytes=moved.link / devices, host_bytes=moved.host_memory / devices
+    )
+    figures = ("device_peak", "host_peak", "link_bytes")
+    sources = dict.fromkeys((*figures, "step_seconds"), "modelled")
+    modelled = Estimate(strategy, False, resident, on_host * sharing, moved.link // devices, seconds, sources)
+    if resident > chip.memory:
+        return modelled  # The arguments alone are too large, and a TPU takes minutes to say so.
     try:
         with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
             traced = _donation.jit(step, donate_argnums=(0, 1)).trace(params, state, batch)
         compiled = target.compile(traced, overlap=devices == 1)
-        peak, host_peak, link = compiled.device_peak, compiled.host_peak, hlo.Module(compiled.text).link_bytes()
-        fits = peak <= chip.memory
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if not is_refusal(error):
             raise
-        fits, peak, host_peak, link = False, _bytes_refused(str(error)), on_host, moved.link // devices
-        sources |= {"host_peak": "modelled", "link_bytes": "modelled"}
-    seconds = cost.step_seconds(
-        chip, rates, flops=flops / devices, device_bytes=2 * touched, link_bytes=moved.link / devices, host_bytes=moved.host_memory / devices
+        return dataclasses.replace(modelled, device_peak=bytes_refused(error), sources=sources | {"device_peak": "compiler"})
+    return dataclasses.replace(
+        modelled,
+        fits=compiled.device_peak <= chip.memory,
+        device_peak=compiled.device_peak,
+        host_peak=compiled.host_peak * sharing,
+        link_bytes=hlo.Module(compiled.text).link_bytes(),
+        sources=sources | dict.fromkeys(figures, "compiler"),
     )
-    return Estimate(strategy, fits, peak, host_peak * sharing, link, seconds, sources | {"step_seconds": "modelled"})
 
 
 def _options_for(options: Options, strategy: str) -> Options:
@@ -97,10 +105,3 @@ def _on(target: Target, leaf: Leaf, *, largest_axis: bool) -> jax.ShapeDtypeStru
     axis = next((a for a in axes if count > 1 and leaf.shape[a] % count == 0), None)
     default = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, names)
     return target.abstract(leaf, default if leaf.spec is None else leaf.spec)
-
-
-def _bytes_refused(message: str) -> int | None:
-    """What the TPU compiler says that the program needed."""
-    if used := re.search(r"Used ([\d.]+)([KMGT])\w* of", message):
-        return int(float(used[1]) * 1024 ** (1 + "KMGT".index(used[2])))
-    return None

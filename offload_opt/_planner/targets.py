@@ -7,6 +7,7 @@ Use it only in a process that has `ENVIRONMENT` set before JAX loads, and that m
 import dataclasses
 import importlib.util
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -110,6 +111,17 @@ class Target:
         client = self.devices[0].client
         compiled = client.compile(module, xla_client.DeviceList(tuple(self.devices)), options)
         return Executable.of(compiled.get_compiled_memory_stats(), compiled.hlo_modules()[0].to_string())
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether the TPU compiler found that the program does not fit."""
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
+def bytes_refused(error: Exception) -> int | None:
+    """What a refusal says that the program needs."""
+    needed = re.search(r"(?:Used |required for [^(]*\()([\d.]+)([KMGT])", str(error))
+    return int(float(needed[1]) * 1024 ** (1 + "KMGT".index(needed[2]))) if needed else None
 
 
 def _slice_name(chip: _hardware.Chip, count: int) -> str:

@@ -1,0 +1,110 @@
+"""Pretrains a Llama-style model with FSDP over every device, on one process or many."""
+
+import argparse
+import functools
+import pathlib
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from tokenizers import Tokenizer
+
+sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent.parent))
+
+import offload_opt
+from recipes import data, llama, loop, options
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = options.parser(__doc__, "llama")
+    add, count = parser.add_argument, options.at_least(1)
+    add("--preset", choices=list(llama.PRESETS), default="tiny", help="the model's size")
+    add("--tokenizer", type=pathlib.Path, help="a tokenizer.json; None trains on bytes")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 keeps float32 master weights")
+    add("--distributed", action="store_true", help="join the other processes of a TPU slice or a Slurm job")
+    add("--coordinator", metavar="HOST:PORT", help="process 0's address, where it cannot be found that way")
+    add("--processes", type=count, help="with --coordinator: how many there are")
+    add("--process-id", type=options.at_least(0), help="with --coordinator: which one this is")
+    add("--plan", metavar="TARGET", help="do not train: compile for this chip and print the memory")
+    add("--devices", type=count, default=1, help="with --plan: how many chips")
+    parser.set_defaults(batch=8)
+    args = parser.parse_args(argv)
+    if args.coordinator and None in (args.processes, args.process_id):
+        parser.error("--coordinator needs --processes and --process-id")
+    return args
+
+
+def load_encoder(path: pathlib.Path | None, vocab: int) -> Any:
+    if path is None:
+        return data.encode_bytes
+    text = path.read_text("utf-8-sig", errors="replace")
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:
+        raise data.InputError(f"{path} is not a tokenizer.json: {error}") from None
+    if tokenizer.get_vocab_size() > vocab:
+        raise data.InputError(f"{path} has {tokenizer.get_vocab_size()} tokens, and this preset has room for {vocab}.")
+    return lambda text: tokenizer.encode(text).ids
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    config = llama.PRESETS[args.preset]
+    loss_of = functools.partial(llama.loss, config)
+    tx = options.optimizer(args, 0.4 / config.width, None if args.dtype == "float32" else jnp.float32)
+
+    def init() -> Any:
+        return optax.tree.cast(llama.init(config, jax.random.key(args.seed)), args.dtype)
+
+    if args.distributed or args.coordinator:
+        jax.distributed.initialize(args.coordinator, args.processes, args.process_id)
+    devices = args.devices if args.plan else jax.device_count()
+    if args.batch % devices:
+        raise data.InputError(f"--batch must be a multiple of the {devices} devices.")
+    mesh = AbstractMesh((devices,), ("data",)) if args.plan else Mesh(np.array(jax.devices()), ("data",))
+    shapes = jax.tree.map(lambda x: x.update(sharding=llama.fsdp(mesh, x)), jax.eval_shape(init))
+    if args.plan:
+        tokens = jax.ShapeDtypeStruct((args.batch, args.seq_len + 1), jnp.int32)
+        try:
+            print(offload_opt.plan(loss_of, shapes, tx, tokens, target=args.plan, devices=devices))
+        except (ImportError, ValueError) as error:
+            raise data.InputError(error) from None
+        return
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    corpus = data.Corpus.load(args.text, args.field, load_encoder(args.tokenizer, config.vocab), args.seq_len, args.out)
+    by_row = NamedSharding(mesh, PartitionSpec("data"))
+
+    def distribute(rows: np.ndarray) -> jax.Array:
+        return jax.make_array_from_callback(rows.shape, by_row, rows.__getitem__)
+
+    def step(state: dict[str, Any], tokens: jax.Array) -> tuple[dict[str, Any], jax.Array]:
+        with jax.named_scope("gradients"):
+            loss, grads = jax.value_and_grad(loss_of)(state["params"], tokens)
+        with jax.named_scope("optimizer"):
+            params, opt_state = tx.apply(grads, state["opt_state"], state["params"])
+        return {"params": params, "opt_state": opt_state}, loss
+
+    def on_mesh(fn: Any) -> Any:
+        @functools.wraps(fn)
+        def wrapped(*args: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                return fn(*args)
+
+        return wrapped
+
+    params = jax.jit(init, out_shardings=jax.tree.map(lambda x: x.sharding, shapes))()
+    state = {"params": params, "opt_state": tx.init(params)}
+    loop.report_memory(**state)
+    jitted = offload_opt.jit(on_mesh(step), donate_argnums=0)
+    state = loop.train(args, jitted, state, lambda n: distribute(corpus.batch(args.seed, n, args.batch)))
+    held_out = distribute(corpus.held_out_batches(1, args.batch)[0])
+    loop.say(f"Held-out loss: {float(jax.jit(on_mesh(loss_of))(state['params'], held_out)):.4f}")
+
+
+if __name__ == "__main__":
+    options.run(main)

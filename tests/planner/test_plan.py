@@ -1,0 +1,140 @@
+"""`plan` and the command line."""
+
+import json
+import os
+import time
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import offload_opt
+from offload_opt import _cli, _hardware, _rates
+from offload_opt._planner import child, models, search, targets
+from offload_opt._planner.report import Estimate
+
+GIB = 2**30
+CONFIG = {"n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 2048}
+
+
+def needs(platform):
+    missing = not (targets.has_compiler(platform) or os.environ.get("REQUIRE_COMPILERS"))
+    return pytest.mark.skipif(missing, reason=f"no {platform} compiler")
+
+
+def run(capsys, *argv):
+    status = _cli.main(list(map(str, argv)))
+    return status, *capsys.readouterr()
+
+
+@needs("tpu")
+@pytest.mark.compiler
+@pytest.mark.slow
+def test_a_model_that_only_fits_offloaded():
+    params = [jax.ShapeDtypeStruct((2**14, 2**13), jnp.float32)] * 12
+    plan = offload_opt.plan(lambda p, x: sum(jnp.sum(w * w * x) for w in p), params, optax.adamw(1e-3), jnp.ones(()), target="v5e")
+    resident, stream, host = plan.strategies
+    assert (resident.fits, stream.fits, host.fits) == (False, True, True)
+    assert resident.device_peak > 17 * GIB
+    assert (stream.link_bytes, host.link_bytes, host.host_peak) == (24 * GIB, 12 * GIB, 12 * GIB)
+    assert (host.sources["device_peak"], resident.sources["link_bytes"]) == ("compiler", "modelled")
+    assert (plan.recommended, plan.code) == ("host", "tx = offload_opt.offload(optimizer)")
+    assert "[####" in str(plan)
+
+
+def own_step():
+    params = {"w": jax.ShapeDtypeStruct((512, 512), jnp.float32)}
+    return lambda p, x: jnp.sum((x @ p["w"]) ** 2), params, jax.ShapeDtypeStruct((8, 512), jnp.float32)
+
+
+@needs("cuda")
+@pytest.mark.compiler
+@pytest.mark.slow
+def test_json_for_a_users_step_on_a_mesh(capsys):
+    status, out, err = run(capsys, "plan", "--step", f"{__name__}:own_step", "--target", "h100", "--mesh", "a=2,b=2", "--json")
+    report = json.loads(out)
+    assert [(row["strategy"], row["fits"]) for row in report["strategies"]] == [("resident", True), ("stream", True), ("host", True)]
+    assert report["strategies"][2]["link_bytes"] == 8 * 512 * 512 // 4
+    assert (status, report["recommended"]) == (0, "resident")
+    assert "Compiling host" in err
+
+
+def compile_small_model(name, devices):
+    target, model = targets.Target(name, {"data": devices}), models.gpt2(1, 64, 2, vocab=256)
+    args = jax.tree.map(target.abstract, (model.parameters(), jax.ShapeDtypeStruct((1, 16), jnp.int32)))
+    return target.compile(jax.jit(model.loss).trace(*args)).device_peak
+
+
+@pytest.mark.compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("name", _hardware.CHIPS)
+def test_every_target_compiles(compiler, name):
+    assert compiler(compile_small_model, name, 8) > 0
+
+
+@pytest.mark.parametrize(("fn", "args", "message"), [(os.abort, (), "stopped with status -6"), (time.sleep, (60,), "did not finish")])
+def test_an_abort_or_a_hang_becomes_a_message(fn, args, message):
+    with pytest.raises(child.CompilerFailure, match=message):
+        child.run(fn, *args, timeout=1 if args else 120)
+
+
+def test_the_child_is_kept_from_the_metadata_server():
+    assert child.run(lambda: os.environ["TPU_SKIP_MDS_QUERY"] + os.environ["JAX_PLATFORMS"], timeout=120) == "1cpu"
+
+
+def test_unknown_targets_and_missing_compilers(capsys, monkeypatch):
+    assert "v5e, v5p, v6e, A100, H100, H200, B200" in run(capsys, "plan", "--model", "gpt2", "--target", "v9")[2]
+    assert "gpt2-xl" in run(capsys, "plan", "--model", "gpt9", "--target", "v5e")[2]
+    monkeypatch.setattr(targets, "has_compiler", lambda _: False)
+    status, _, err = run(capsys, "plan", "--model", "gpt2", "--target", "B200")
+    assert status == 2
+    assert "'cuda' extra" in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_config_files(tmp_path, encoding):
+    (tmp_path / "config.json").write_text("\r\n" + json.dumps(CONFIG, indent=1), encoding)
+    assert models.find(str(tmp_path)) == models.gpt2(2, 64, 2, vocab=2048)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (json.dumps(CONFIG | {"n_layer": 10**9}), "n_layer must be"),
+        (json.dumps(CONFIG | {"n_embd": "wide"}), "n_embd must be"),
+        (json.dumps(CONFIG | {"n_embd": 2**16, "n_layer": 1000}), "parameters"),
+        (json.dumps(CONFIG | {"n_head": 5}), "divide"),
+        ("{}", "has no n_embd or hidden_size"),
+        ("[]", "one JSON object"),
+        ("", "not valid JSON"),
+        pytest.param(" " * 2**21, "larger than 1 MiB", id="huge"),
+    ],
+)
+def test_absurd_config_files(tmp_path, content, message):
+    (tmp_path / "config.json").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        models.find(str(tmp_path / "config.json"))
+
+
+@pytest.mark.parametrize(("name", "billions"), [("gpt2-xl", 1.558), ("llama-7b", 6.74), ("llama-8b", 8.03), ("llama-70b", 70.6)])
+def test_presets_have_their_published_sizes(name, billions):
+    assert models.PRESETS[name].size == pytest.approx(billions * 1e9, rel=2e-3)
+
+
+@pytest.mark.parametrize("reports_peak", [True, False])
+@pytest.mark.parametrize(("capacity", "answer"), [(5, 0), (17, 1), (150, 20), (10**6, 64)])
+def test_search_finds_the_largest(capacity, answer, reports_peak):
+    def measure(size):
+        peak = 10 + 7 * size
+        return Estimate("host", peak <= capacity, peak if reports_peak or peak <= capacity else None)
+
+    assert search.largest(measure, 12, 64, capacity)[0] == answer
+
+
+@pytest.mark.slow
+def test_doctor_prints_rates_that_auto_mode_reads(capsys):
+    status, out, _ = run(capsys, "doctor")
+    assert status == 0
+    assert all(topic in out for topic in ("versions:", "pinned_host: supported", "NUMA", "parity: matches"))
+    assert _rates.parse(out.split(f"{_rates.VARIABLE}=")[1].split()[0]).devices == 8
