@@ -50,7 +50,9 @@ def runner(variant: str, gradient: float) -> Callable[[], tuple[jax.Array, jax.A
     memory = device.with_memory_kind("device" if variant == "device" else "pinned_host")
     fresh = jax.jit(functools.partial(jnp.full, SIZE, gradient, jnp.float32), out_shardings=device)
     state = jax.device_put(np.ones(SIZE, np.float32), memory)
-    compiled = offload_opt.jit(VARIANTS[variant](), donate_argnums=(0, 1)).lower(fresh(), state).compile()
+    compiled = (
+        offload_opt.jit(VARIANTS[variant](), donate_argnums=(0, 1)).lower(fresh(), state).compile()
+    )
 
     def run() -> tuple[jax.Array, jax.Array]:
         nonlocal state
@@ -61,7 +63,9 @@ def runner(variant: str, gradient: float) -> Callable[[], tuple[jax.Array, jax.A
 
 
 def main() -> None:
-    print(f"Executed on {jax.devices()[0].device_kind}, JAX {jax.__version__}. Milliseconds a call.")
+    print(
+        f"Executed on {jax.devices()[0].device_kind}, JAX {jax.__version__}. Milliseconds a call."
+    )
     print(f"{'branch':8}{'variant':9}{'timeit(10)':>11}  repeat(5, 10)")
     for branch, gradient in GRADIENTS.items():
         for variant in VARIANTS:

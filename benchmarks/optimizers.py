@@ -14,10 +14,14 @@ _ARGUMENTS: dict[str, Callable[[], Any]] = {
     "step_size": lambda: 0.5,
     "step_size_fn": lambda: optax.linear_schedule(1.0, 0.1, 5),
     **dict.fromkeys(("decay", "eta", "gamma", "slow_step_size", "noise_multiplier"), lambda: 0.5),
-    **dict.fromkeys(("clipping", "max_delta", "threshold", "max_norm", "l2_norm_clip"), lambda: 0.5),
+    **dict.fromkeys(
+        ("clipping", "max_delta", "threshold", "max_norm", "l2_norm_clip"), lambda: 0.5
+    ),
     **dict.fromkeys(("sync_period", "max_consecutive_errors", "every_k_schedule"), lambda: 2),
     **dict.fromkeys(("max_backtracking_steps", "max_linesearch_steps"), lambda: 5),
-    **dict.fromkeys(("inner", "tx", "opt", "optimizer", "fast_optimizer"), lambda: optax.adam(0.01)),
+    **dict.fromkeys(
+        ("inner", "tx", "opt", "optimizer", "fast_optimizer"), lambda: optax.adam(0.01)
+    ),
     "base_optimizer": lambda: optax.rmsprop(0.01),
     "adv_optimizer": lambda: optax.sgd(0.01, momentum=0.5),
     **dict.fromkeys(("mask", "freeze_mask"), lambda: {"w": True, "v": False, "b": False}),
@@ -34,11 +38,20 @@ _BY_HAND: dict[str, Callable[[], Any]] = {
     "chain": lambda: optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.01)),
     "named_chain": lambda: optax.named_chain(("a", optax.trace(0.5)), ("b", optax.adam(0.01))),
     "inject_hyperparams": lambda: optax.inject_hyperparams(optax.adamw)(learning_rate=0.01),
-    "inject_stateful_hyperparams": lambda: optax.inject_hyperparams(optax.adam)(optax.constant_schedule(0.01)),
+    "inject_stateful_hyperparams": lambda: optax.inject_hyperparams(optax.adam)(
+        optax.constant_schedule(0.01)
+    ),
     "sgd": lambda: optax.sgd(0.01, momentum=0.9),
     "adafactor": lambda: optax.adafactor(0.01, min_dim_size_to_factor=8),
     "contrib.galore": lambda: contrib.galore(0.01, rank=4),
-    "contrib.scale_by_muon": lambda: optax.masked(contrib.scale_by_muon(weight_dimension_numbers=lambda p: jax.tree.map(lambda _: contrib.MuonDimensionNumbers(), p)), {"w": True, "v": True, "b": False}),
+    "contrib.scale_by_muon": lambda: optax.masked(
+        contrib.scale_by_muon(
+            weight_dimension_numbers=lambda p: jax.tree.map(
+                lambda _: contrib.MuonDimensionNumbers(), p
+            )
+        ),
+        {"w": True, "v": True, "b": False},
+    ),
 }
 
 

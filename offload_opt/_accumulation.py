@@ -24,7 +24,9 @@ def with_cheap_micro_steps(inner: Any) -> Any:
         types = whole_step.eval_shape()[0]
 
         def accumulate() -> tuple[Any, Any]:
-            _, new = accumulator.update(grads, state._replace(inner_opt_state=optax.EmptyState()), params)
+            _, new = accumulator.update(
+                grads, state._replace(inner_opt_state=optax.EmptyState()), params
+            )
             zeros = jax.tree.map(jnp.zeros_like, types)
             return zeros, new._replace(inner_opt_state=state.inner_opt_state)
 

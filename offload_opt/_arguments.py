@@ -33,7 +33,13 @@ class Choice:
     def of(cls, fun: Callable[..., Any], numbers: Any, names: Any) -> Choice:
         """As in `jax.jit`, giving only numbers or only names implies the other."""
         known = _positional_names(fun)
-        by_number = tuple(numbers) if isinstance(numbers, Iterable) else () if numbers is None else (numbers,)
+        by_number = (
+            tuple(numbers)
+            if isinstance(numbers, Iterable)
+            else ()
+            if numbers is None
+            else (numbers,)
+        )
         by_name = (names,) if isinstance(names, str) else tuple(names or ())
         if names is None:
             by_name = tuple(name for i, name in enumerate(known) if i in by_number)
@@ -86,7 +92,9 @@ class Call:
         for key, argument in [*enumerate(args), *sorted(kwargs.items())]:
             if key in fixed:
                 continue
-            root = key if isinstance(key, str) else names[key] if key < len(names) else f"args[{key}]"
+            root = (
+                key if isinstance(key, str) else names[key] if key < len(names) else f"args[{key}]"
+            )
             for path, _ in jax.tree.leaves_with_path(argument):
                 described.append((label(root, path), tuple(path), donated.holds(key, len(args))))
         return described

@@ -30,7 +30,9 @@ def first_difference(found: Flat, expected: Flat, root: str, *, dtypes: bool = F
             return f"{label(root, path)} has shape {np.shape(mine[path])}, not {np.shape(leaf)}"
         if dtypes and getattr(mine[path], "dtype", leaf.dtype) != leaf.dtype:
             return f"{label(root, path)} has type {mine[path].dtype}, not {leaf.dtype}"
-    return next((f"{label(root, path)} is not expected" for path in mine if path not in theirs), None)
+    return next(
+        (f"{label(root, path)} is not expected" for path in mine if path not in theirs), None
+    )
 
 
 def require_matching_state(init: Callable[[], Flat], state: Flat) -> None:
@@ -70,7 +72,9 @@ def require_matching_shardings(
 ) -> None:
     """Compares offloaded state with its parameters or gradients, where both can be seen."""
     owners = _owners.find(state, others)
-    for (path, x), flag, override, owner in zip(state.items(), on_host, overrides, owners, strict=True):
+    for (path, x), flag, override, owner in zip(
+        state.items(), on_host, overrides, owners, strict=True
+    ):
         if not flag or owner is None or np.shape(others.arrays[owner]) != x.shape:
             continue
         mine, theirs = _visible_sharding(x), override or _visible_sharding(others.arrays[owner])

@@ -43,31 +43,61 @@ def _count(limit: int) -> Callable[[str], int]:
 
 def _mesh(text: str) -> dict[str, int]:
     try:
-        return {name.strip(): int(size) for name, size in (part.split("=") for part in text.split(","))}
+        return {
+            name.strip(): int(size) for name, size in (part.split("=") for part in text.split(","))
+        }
     except ValueError:
         raise argparse.ArgumentTypeError("write it as data=4,model=2") from None
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="offload-opt", description="Plan and check optimizer offloading.")
+    parser = argparse.ArgumentParser(
+        prog="offload-opt", description="Plan and check optimizer offloading."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="check this machine and print what to set")
-    add = (sub := commands.add_parser("plan", help="ask the real compiler whether a step fits")).add_argument
+    add = (
+        sub := commands.add_parser("plan", help="ask the real compiler whether a step fits")
+    ).add_argument
     what = sub.add_mutually_exclusive_group(required=True)
     what.add_argument("--model", help=f"a config.json, or one of {', '.join(models.PRESETS)}")
-    what.add_argument("--step", metavar="MODULE:FUNCTION", help="returns (loss, params, batch), and optionally an optimizer")
+    what.add_argument(
+        "--step",
+        metavar="MODULE:FUNCTION",
+        help="returns (loss, params, batch), and optionally an optimizer",
+    )
     add("--target", required=True, help=", ".join(chip.name for chip in _hardware.CHIPS.values()))
     add("--devices", type=_count(1024), help="default: 1")
     add("--mesh", type=_mesh, help="axes and sizes, as in data=4,model=2")
     add("--batch", type=_count(_MOST_SEQUENCES), help="sequences a step (default: one a device)")
     add("--seq-len", type=_count(_MOST_TOKENS), default=1024, help="default: 1024")
-    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 gets float32 master weights")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        default="float32",
+        help="bfloat16 gets float32 master weights",
+    )
     add("--optimizer", choices=list(OPTIMIZERS), default="adamw")
     add("--clip", action="store_true", help="clip by global norm")
     add("--no-remat", action="store_true", help="keep every layer's activations")
-    add("--separate-layers", action="store_true", help="not stacked for scan: less memory, slower to compile")
-    add("--largest", nargs="?", const="model", choices=["model", "batch"], help="find the most layers, or the largest batch, that fits")
-    add("--timeout", type=_count(86_400), default=600, help="seconds for each compile (default: 600)")
+    add(
+        "--separate-layers",
+        action="store_true",
+        help="not stacked for scan: less memory, slower to compile",
+    )
+    add(
+        "--largest",
+        nargs="?",
+        const="model",
+        choices=["model", "batch"],
+        help="find the most layers, or the largest batch, that fits",
+    )
+    add(
+        "--timeout",
+        type=_count(86_400),
+        default=600,
+        help="seconds for each compile (default: 600)",
+    )
     add("--json", action="store_true", help="print JSON instead of a table")
     return parser
 
@@ -101,7 +131,15 @@ def _optimizer(args: argparse.Namespace) -> Any:
 def _model_job(args: argparse.Namespace, model: models.Transformer, batch: int) -> job.Job:
     params = model.parameters(args.dtype, stacked=not args.separate_layers)
     tokens, remat = jax.ShapeDtypeStruct((batch, args.seq_len), jnp.int32), not args.no_remat
-    return plan.prepare(lambda p, t: model.loss(p, t, remat), params, _optimizer(args), [tokens], args.target, args.devices, args.mesh)
+    return plan.prepare(
+        lambda p, t: model.loss(p, t, remat),
+        params,
+        _optimizer(args),
+        [tokens],
+        args.target,
+        args.devices,
+        args.mesh,
+    )
 
 
 def _step_job(args: argparse.Namespace) -> job.Job:
@@ -136,16 +174,29 @@ def _plan(args: argparse.Namespace) -> int:
         by_depth = args.largest == "model"
 
         def sized(n: int) -> tuple[models.Transformer, int]:
-            return (dataclasses.replace(model, layers=n), batch) if by_depth else (model, n * devices)
+            return (
+                (dataclasses.replace(model, layers=n), batch) if by_depth else (model, n * devices)
+            )
 
         def measure(n: int) -> Any:
             label = f"{n} layers" if by_depth else f"batch {n * devices}"
-            return plan.estimate(_model_job(args, *sized(n)), strategy, args.timeout, lambda line: _progress(f"{label}: {line}"))
+            return plan.estimate(
+                _model_job(args, *sized(n)),
+                strategy,
+                args.timeout,
+                lambda line: _progress(f"{label}: {line}"),
+            )
 
-        start, limit = (model.layers, models.LIMITS["layers"]) if by_depth else (1, _MOST_SEQUENCES // devices)
+        start, limit = (
+            (model.layers, models.LIMITS["layers"]) if by_depth else (1, _MOST_SEQUENCES // devices)
+        )
         found, estimate = search.largest(measure, start, limit, _hardware.find(args.target).memory)
         if found:
-            extras[strategy] = {"layers": sized(found)[0].layers, "parameters": sized(found)[0].size, "batch": sized(found)[1]}
+            extras[strategy] = {
+                "layers": sized(found)[0].layers,
+                "parameters": sized(found)[0].size,
+                "batch": sized(found)[1],
+            }
         return estimate
 
     with concurrent.futures.ThreadPoolExecutor(min(len(STRATEGIES), os.cpu_count() or 1)) as pool:
@@ -171,4 +222,11 @@ def _print(result: Any, largest: dict[str, dict[str, int]], args: argparse.Names
         print(f"\nLargest {args.largest} that fits, which each row above describes:")
         for strategy in STRATEGIES:
             found = largest.get(strategy)
-            print(f"  {strategy}: " + ("{layers} layers, {parameters:,} parameters, batch {batch}".format(**found) if found else "none"))
+            print(
+                f"  {strategy}: "
+                + (
+                    "{layers} layers, {parameters:,} parameters, batch {batch}".format(**found)
+                    if found
+                    else "none"
+                )
+            )

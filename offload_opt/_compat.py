@@ -129,7 +129,9 @@ def avoid_absent_accelerators(cpu_only: bool) -> None:
     has_tpu = _hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
     if cpu_only or not has_tpu:
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-    if cpu_only or not (has_tpu or os.environ.get("JAX_PLATFORMS") or _hardware_utils.has_visible_nvidia_gpu()):
+    if cpu_only or not (
+        has_tpu or os.environ.get("JAX_PLATFORMS") or _hardware_utils.has_visible_nvidia_gpu()
+    ):
         jax.config.update("jax_platforms", "cpu")
 
 

@@ -43,8 +43,12 @@ class Jitted:
         functools.update_wrapper(self, fun, updated=())
         options = dict(options)
         self._fun = fun
-        self._static = Choice.of(fun, options.pop("static_argnums", None), options.pop("static_argnames", None))
-        self._donated = Choice.of(fun, options.pop("donate_argnums", None), options.pop("donate_argnames", None))
+        self._static = Choice.of(
+            fun, options.pop("static_argnums", None), options.pop("static_argnames", None)
+        )
+        self._donated = Choice.of(
+            fun, options.pop("donate_argnums", None), options.pop("donate_argnames", None)
+        )
         self._in_shardings = options.pop("in_shardings", None)
         self._out_shardings = options.pop("out_shardings", None)
         self._options = options
@@ -93,13 +97,21 @@ class Jitted:
     def _describe(self, call: Call) -> _Arguments:
         described = call.describe(self._fun, self._donated)
         args, kwargs = call.structure.unflatten(call.leaves)
-        prefix = tuple(self._in_shardings) if isinstance(self._in_shardings, list) else self._in_shardings
+        prefix = (
+            tuple(self._in_shardings)
+            if isinstance(self._in_shardings, list)
+            else self._in_shardings
+        )
         if kwargs and prefix is not None:
             raise ValueError("Keyword arguments cannot be used together with in_shardings.")
-        shardings = spread_shardings(prefix, (args, kwargs) if prefix is None else args, "in_shardings")
+        shardings = spread_shardings(
+            prefix, (args, kwargs) if prefix is None else args, "in_shardings"
+        )
         return _Arguments(*([item[i] for item in described] for i in range(3)), shardings)
 
-    def _build(self, call: Call, leaves: list[Any], arguments: _Arguments, nested: bool) -> _stages.Reordered:
+    def _build(
+        self, call: Call, leaves: list[Any], arguments: _Arguments, nested: bool
+    ) -> _stages.Reordered:
         fun, call = self._fun, dataclasses.replace(call, leaves=[])
         shardings = [_observer.sharding_of(x) for x in leaves]
         tracers: list[Any] = []
@@ -130,7 +142,10 @@ class Jitted:
         in_types, out_types = traced.jaxpr.in_avals[-len(leaves) :], traced.jaxpr.out_avals
         pairs = _pairing.pair(
             [(_buffer_kind(in_types[i], shardings[i]), arguments.paths[i]) for i in donated],
-            [(_buffer_kind(t, s), tuple(p)) for (p, _), t, s in zip(results, out_types, out_shardings, strict=True)],
+            [
+                (_buffer_kind(t, s), tuple(p))
+                for (p, _), t, s in zip(results, out_types, out_shardings, strict=True)
+            ],
         )
         donated = [donated[index] for index in pairs]
         for index, result in zip(donated, pairs.values(), strict=True):
@@ -173,7 +188,9 @@ class _Arguments:
 
 def _signature(x: Any) -> Any:
     sharding = _observer.sharding_of(x)
-    return _compat.type_of(x), _placement_key(sharding) if isinstance(sharding, NamedSharding) else sharding
+    return _compat.type_of(x), _placement_key(sharding) if isinstance(
+        sharding, NamedSharding
+    ) else sharding
 
 
 @functools.lru_cache(maxsize=1024)

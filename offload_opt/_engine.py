@@ -58,7 +58,12 @@ class Engine:
             return apply_updates(params, updates) if applying else updates, state
         staging = _compat.is_staging()
         # Run eagerly, a float is an argument, so that a new value compiles nothing.
-        args = (Flat.of(grads), Flat.of(state), Flat.of(params, ()), Flat.of(extra, () if staging else REAL_NUMBERS))
+        args = (
+            Flat.of(grads),
+            Flat.of(state),
+            Flat.of(params, ()),
+            Flat.of(extra, () if staging else REAL_NUMBERS),
+        )
         if not staging:
             self._placement(*args[:3])
         # A function among the arguments may close over values that change between eager calls.
@@ -75,7 +80,9 @@ class Engine:
             _checks.require_matching_shardings(state, on_host, overrides.of_state, root, others)
         return on_host, overrides
 
-    def _split_step(self, applying: bool, grads: Flat, state: Flat, params: Flat, extra: Flat) -> list[Flat]:
+    def _split_step(
+        self, applying: bool, grads: Flat, state: Flat, params: Flat, extra: Flat
+    ) -> list[Flat]:
         on_host, overrides = self._placement(grads, state, params)
         for x, flag in zip(state.arrays, on_host, strict=True):
             if flag and not host_call.is_on_host(x):
@@ -122,7 +129,9 @@ class Engine:
             check()
             raise
         # Broadcasting lets many a wrong state through without an error.
-        if _reshaped(traced.types(1), state) or _reshaped(traced.types(0), params if params.arrays else grads):
+        if _reshaped(traced.types(1), state) or _reshaped(
+            traced.types(0), params if params.arrays else grads
+        ):
             check()
         return traced
 
@@ -144,7 +153,9 @@ class Engine:
                     state[path].exact = value.exact
         position = {value: index for index, value in enumerate(traced.graph.inputs)}
         new_state = enumerate(traced.outputs[1].paths, len(traced.outputs[0].paths))
-        rewrite.mark_exact(traced.graph, {o: position[state[p]] for o, p in new_state if p in state})
+        rewrite.mark_exact(
+            traced.graph, {o: position[state[p]] for o, p in new_state if p in state}
+        )
 
 
 def _reshaped(new: Flat, old: Flat) -> bool:

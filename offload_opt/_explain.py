@@ -54,7 +54,9 @@ def explain(tx: Any, params: Any, **extra: Any) -> Explanation:
     return Explanation(sizes[True], sizes[False], link, "\n\n".join(lines))
 
 
-def step_traffic(tx: Any, params: Any, platform: str, grads: Any = None, **extra: Any) -> traffic.Traffic:
+def step_traffic(
+    tx: Any, params: Any, platform: str, grads: Any = None, **extra: Any
+) -> traffic.Traffic:
     """What one `update` moves and computes when it is compiled for `platform`."""
     grads = params if grads is None else grads
     flat = Flat.of((grads, abstract_state(tx, params), params, extra), ())
@@ -78,9 +80,13 @@ def _leaf_table(state: Flat) -> str:
     rows = [("leaf", "type", "memory", "size a device")]
     for path, x in leaves[:_ROWS]:
         size = format_bytes(_capacity.shard_bytes(x))
-        rows.append((label("state", path), f"{x.dtype}{list(x.shape)}", x.sharding.memory_kind, size))
+        rows.append(
+            (label("state", path), f"{x.dtype}{list(x.shape)}", x.sharding.memory_kind, size)
+        )
     rest = [x for _, x in leaves[_ROWS:]]
-    more = f"\nand {len(rest)} more, {sum(map(_on_host, rest))} of them in pinned_host" if rest else ""
+    more = (
+        f"\nand {len(rest)} more, {sum(map(_on_host, rest))} of them in pinned_host" if rest else ""
+    )
     return format_table(rows) + more
 
 
@@ -91,12 +97,18 @@ def _describe(moved: traffic.Traffic, parameters: int) -> str:
     ]
     if moved.host_calls:
         work = ", ".join(sorted(moved.host_work))
-        lines.append(f"On the host, because it is elementwise work on state ({moved.host_calls} calls): {work}.")
+        lines.append(
+            f"On the host, because it is elementwise work on state ({moved.host_calls} calls): {work}."
+        )
     if moved.device_work:
         work = ", ".join(sorted(moved.device_work))
-        lines.append(f"On the device, because it needs no state, mixes elements or is streamed: {work}.")
+        lines.append(
+            f"On the device, because it needs no state, mixes elements or is streamed: {work}."
+        )
     if moved.streamed:
-        lines.append(f"{format_bytes(moved.streamed)} of state is streamed to the device for that work.")
+        lines.append(
+            f"{format_bytes(moved.streamed)} of state is streamed to the device for that work."
+        )
     if moved.streamed_pieces:
         lines.append(
             f"{moved.streamed_pieces} leaves are too large for one host call, and are streamed in "

@@ -35,7 +35,11 @@ def _trace(optimizer: Any, params: Flat, prepare: Callable[[Any], Any]) -> Trace
         tree = prepare(tree)
         state, models = Flat.of(optimizer.init(tree)), Flat.of(tree, ())
         pairs = zip(state.arrays, _owners.find(state, models), strict=True)
-        return (state.holding(x if i is None else typed_like(x, models.arrays[i]) for x, i in pairs).tree(),)
+        return (
+            state.holding(
+                x if i is None else typed_like(x, models.arrays[i]) for x, i in pairs
+            ).tree(),
+        )
 
     return Traced.of(init, params)
 
@@ -75,7 +79,9 @@ def _is_tracer(x: Any) -> bool:
 def _used_parameters(traced: Traced, params: Flat) -> list[Any]:
     """The parameters whose values `init` reads, and None for those that only lend a shape."""
     read = {*readers(traced.graph), *traced.graph.outputs}
-    used = [x if v in read else None for v, x in zip(traced.graph.inputs, params.arrays, strict=True)]
+    used = [
+        x if v in read else None for v, x in zip(traced.graph.inputs, params.arrays, strict=True)
+    ]
     for path, x in zip(params.paths, used, strict=True):
         if isinstance(x, jax.ShapeDtypeStruct):
             raise TypeError(

@@ -48,8 +48,12 @@ def _fingerprint(weights: Any, params: Any) -> jax.Array:
         bits = lax.bitcast_convert_type(leaf, jnp.dtype(f"uint{8 * leaf.dtype.itemsize}"))
         position = np.uint32(number)
         for axis in range(leaf.ndim):
-            position = position * np.uint32(0x01000193) + lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)
-        total += _scramble(bits.astype(jnp.uint32) + _scramble(position + np.uint32(1))).sum(dtype=jnp.uint32)
+            position = position * np.uint32(0x01000193) + lax.broadcasted_iota(
+                jnp.uint32, leaf.shape, axis
+            )
+        total += _scramble(bits.astype(jnp.uint32) + _scramble(position + np.uint32(1))).sum(
+            dtype=jnp.uint32
+        )
     return total
 
 
@@ -77,7 +81,9 @@ def with_masters(inner: optax.GradientTransformationExtraArgs, dtype: np.dtype) 
 
     def update(grads: Any, state: MasterState, params: Any = None, **extra: Any) -> Any:
         if params is None:
-            raise ValueError("master_dtype needs the parameters: call update(grads, state, params).")
+            raise ValueError(
+                "master_dtype needs the parameters: call update(grads, state, params)."
+            )
         old = state.master.weights
         # Parameters that something else has changed win over their masters.
         unchanged = _fingerprint(old, params) == state.master.fingerprint
@@ -85,7 +91,9 @@ def with_masters(inner: optax.GradientTransformationExtraArgs, dtype: np.dtype) 
             weights = lax.cond(unchanged, lambda: old, lambda: _map(reload, old, params))
         wide = _map(lambda w, g: g if w is None or g is None else g.astype(dtype), weights, grads)
         steps, inner_state = inner.update(wide, state.inner, or_params(weights, params), **extra)
-        weights = _map(lambda w, u: w if w is None or u is None else add_update(w, u), weights, steps)
+        weights = _map(
+            lambda w, u: w if w is None or u is None else add_update(w, u), weights, steps
+        )
 
         def catch_up(weight: Any, param: Any, step: Any) -> Any:
             if weight is None or step is None:
@@ -93,7 +101,12 @@ def with_masters(inner: optax.GradientTransformationExtraArgs, dtype: np.dtype) 
             return weight.astype(param.dtype).astype(dtype) - param.astype(dtype)
 
         updates = _map(catch_up, weights, params, steps)
-        applied = _map(lambda w, p, u: p if w is None or u is None else add_update(p, u), weights, params, updates)
+        applied = _map(
+            lambda w, p, u: p if w is None or u is None else add_update(p, u),
+            weights,
+            params,
+            updates,
+        )
         return updates, MasterState(inner_state, Masters(weights, _fingerprint(weights, applied)))
 
     return optax.GradientTransformationExtraArgs(init, update)

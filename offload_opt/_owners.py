@@ -61,7 +61,11 @@ def shardings(state: Flat, params: Flat) -> list[Any]:
         sharding = _observer.sharding_of(param)
         # Extra leading axes hold a history. Factored state has other shapes, and is small.
         lead = aval.ndim - np.ndim(param)
-        follows = isinstance(sharding, NamedSharding) and lead >= 0 and aval.shape[lead:] == np.shape(param)
+        follows = (
+            isinstance(sharding, NamedSharding)
+            and lead >= 0
+            and aval.shape[lead:] == np.shape(param)
+        )
         if not follows or (lead and not sharding.mesh.auto_axes):
             return default.update(spec=aval.sharding.spec) if any(aval.sharding.spec) else default
         spec = PartitionSpec(*[None] * lead, *sharding.spec) if lead else sharding.spec

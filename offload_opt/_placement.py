@@ -41,7 +41,9 @@ def abstract_state(tx: Any, params: Any) -> Any:
         kind = HOST_KIND if aval.memory_space == HOST else DEVICE_KIND
         return _compat.typed_struct(aval, (override or sharding).with_memory_kind(kind))
 
-    return state.holding(map(struct, state.arrays, _owners.shardings(state, flat), overrides)).tree()
+    return state.holding(
+        map(struct, state.arrays, _owners.shardings(state, flat), overrides)
+    ).tree()
 
 
 def place(tx: Any, state: Any, params: Any) -> Any:
@@ -80,7 +82,9 @@ def put(x: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
         return _transfer(sharding)(on_device)
     values = np.asarray(x, target.dtype)
     # The copy keeps a later donation from writing to memory that the caller can still see.
-    made = jax.make_array_from_callback(target.shape, sharding, lambda at: np.array(values[at]), target.dtype)
+    made = jax.make_array_from_callback(
+        target.shape, sharding, lambda at: np.array(values[at]), target.dtype
+    )
     return _compat.retyped(made)
 
 
@@ -92,7 +96,10 @@ def snapshot(x: Any) -> Any:
         return to_device(x)
     # Through NumPy, because the CPU backend cannot device_put a host array that a jit made.
     copies = [
-        jax.device_put(np.array(shard.data), jax.sharding.make_single_device_sharding(shard.device, memory_kind=HOST_KIND))
+        jax.device_put(
+            np.array(shard.data),
+            jax.sharding.make_single_device_sharding(shard.device, memory_kind=HOST_KIND),
+        )
         for shard in x.addressable_shards
     ]
     return jax.make_array_from_single_device_arrays(x.shape, x.sharding, copies)

@@ -39,7 +39,9 @@ def parse(text: str) -> Rates:
     """Reads what `str(Rates)` writes."""
     try:
         fields = dict(part.split("=") for part in "".join(text.split()).strip(",").split(","))
-        rates = Rates(float(fields.pop("link")), float(fields.pop("host")), int(fields.pop("devices")))
+        rates = Rates(
+            float(fields.pop("link")), float(fields.pop("host")), int(fields.pop("devices"))
+        )
         if not fields and all(0 < x < math.inf for x in dataclasses.astuple(rates)):
             return rates
     except (KeyError, ValueError):
@@ -83,7 +85,10 @@ def balance(work: Sequence[Workload], rates: Rates) -> list[bool]:
     link = host = 0.0
     streamed = []
     for task in work:
-        if_host = (link + rates.link_seconds(task.link_if_host), host + rates.host_seconds(task.host_memory))
+        if_host = (
+            link + rates.link_seconds(task.link_if_host),
+            host + rates.host_seconds(task.host_memory),
+        )
         if_streamed = (link + rates.link_seconds(task.link_if_streamed), host)
         streamed.append(max(if_streamed) < max(if_host))
         link, host = if_streamed if streamed[-1] else if_host

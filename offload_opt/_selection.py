@@ -65,7 +65,8 @@ def _selected(select: Any, state: Flat, params: Flat) -> list[bool]:
     if callable(select) and jax.tree_util.all_leaves([select]):
         if _takes_path_and_leaf(select):
             return [
-                can_offload(aval) and bool(select(path, jax.ShapeDtypeStruct(aval.shape, aval.dtype)))
+                can_offload(aval)
+                and bool(select(path, jax.ShapeDtypeStruct(aval.shape, aval.dtype)))
                 for path, aval in state.items()
             ]
         select = select(params.tree())

@@ -73,7 +73,9 @@ class Traced:
         pairs = zip(self.graph.inputs, ready, strict=True)
         precursors = {value: r.precursor for value, r in pairs if r.precursor is not None}
         _observer.current().programs.append(program)
-        return _deal(self.outputs, emit.emit(program, arrays, emit.Surroundings(precursors, sequels or {})))
+        return _deal(
+            self.outputs, emit.emit(program, arrays, emit.Surroundings(precursors, sequels or {}))
+        )
 
 
 def _deal(shapes: Sequence[Flat], items: Sequence[Any]) -> list[Flat]:

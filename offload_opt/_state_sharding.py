@@ -25,7 +25,9 @@ class Overrides:
     """How to shard a parameter and its gradient while they meet that state."""
 
     @classmethod
-    def find(cls, options: Options, state: Flat, on_host: Sequence[bool], params: Flat) -> Overrides:
+    def find(
+        cls, options: Options, state: Flat, on_host: Sequence[bool], params: Flat
+    ) -> Overrides:
         of_state: list[NamedSharding | None] = [None] * len(state.arrays)
         of_params = {}
         if options.state_sharding is None or jax.sharding.get_abstract_mesh().manual_axes:
@@ -64,13 +66,19 @@ def constrain(x: Any, sharding: NamedSharding | None) -> Any:
     abstract = NamedSharding(sharding.mesh.abstract_mesh, sharding.spec)
     if sharding.mesh.auto_axes:
         return jax.lax.with_sharding_constraint(x, abstract)
-    return x if jax.typeof(x).sharding.is_equivalent_to(abstract, x.ndim) else jax.sharding.reshard(x, abstract)
+    return (
+        x
+        if jax.typeof(x).sharding.is_equivalent_to(abstract, x.ndim)
+        else jax.sharding.reshard(x, abstract)
+    )
 
 
 def _checked(sharding: Any, name: str, shape: tuple[int, ...]) -> NamedSharding:
     if not isinstance(sharding, NamedSharding):
         hint = " Wrap it: NamedSharding(mesh, spec)." if isinstance(sharding, PartitionSpec) else ""
-        raise TypeError(f"state_sharding must return a NamedSharding or None, but gave {sharding!r} for {name}.{hint}")
+        raise TypeError(
+            f"state_sharding must return a NamedSharding or None, but gave {sharding!r} for {name}.{hint}"
+        )
     try:
         sharding.check_compatible_aval(shape)
         sharding.shard_shape(shape)

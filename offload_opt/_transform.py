@@ -69,7 +69,9 @@ def offload(
         a named pair, `inner` and `master`.
     """
     _checks.require_optimizer(inner, "offload")
-    options = Options(mode, min_size, select, state_sharding, device_budget, wire_dtype, master_dtype)
+    options = Options(
+        mode, min_size, select, state_sharding, device_budget, wire_dtype, master_dtype
+    )
     optimizer = _accumulation.with_cheap_micro_steps(inner)
     if isinstance(optimizer, optax.GradientTransformation):
         optimizer = optax.with_extra_args_support(optimizer)

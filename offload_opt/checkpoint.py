@@ -54,7 +54,9 @@ def restore(path: _PathLike, target: Any) -> Any:
             f"{path} holds another model or optimizer: {difference}. Restore it with the settings "
             "that saved it, or choose another folder."
         )
-    _capacity.require_room(x for x in Flat.of(abstract, ()).arrays if isinstance(x, jax.ShapeDtypeStruct))
+    _capacity.require_room(
+        x for x in Flat.of(abstract, ()).arrays if isinstance(x, jax.ShapeDtypeStruct)
+    )
     with _context(abstract), _reporting(f"read {path}", _READ_ADVICE):
         return jax.tree.map(_compat.retyped, ocp.load(_absolute(path), abstract))
 
@@ -89,7 +91,10 @@ class Manager:
         self.wait()
         if not wait:
             tree = jax.tree.map(_placement.snapshot, tree)
-        with _context(tree, throttle=wait), _reporting(f"write step {step} to {self._directory}", _WRITE_ADVICE):
+        with (
+            _context(tree, throttle=wait),
+            _reporting(f"write step {step} to {self._directory}", _WRITE_ADVICE),
+        ):
             self._checkpointer.save_async(int(step), tree, force=True)
         if wait:
             self.wait()
@@ -100,7 +105,9 @@ class Manager:
         steps = [checkpoint.step for checkpoint in self._checkpointer.checkpoints]
         step = latest if step is None else step
         if step not in steps:
-            raise CheckpointError(f"{self._directory} has no such checkpoint. Its steps are {steps}.")
+            raise CheckpointError(
+                f"{self._directory} has no such checkpoint. Its steps are {steps}."
+            )
         return restore(f"{self._directory}/{step}", target)
 
     def wait(self) -> None:
@@ -125,7 +132,9 @@ class Manager:
         self.close()
 
 
-_WRITE_ADVICE = "Check the folder, its permissions and the free disk space. Earlier checkpoints are whole."
+_WRITE_ADVICE = (
+    "Check the folder, its permissions and the free disk space. Earlier checkpoints are whole."
+)
 _READ_ADVICE = "It is missing, truncated or damaged. Restore an earlier one."
 
 
@@ -158,7 +167,10 @@ def _abstract(x: Any) -> Any:
 
 def _context(tree: Any, throttle: bool = True) -> Any:
     """Keeps the buffers in flight to a small part of the tree, and no less than one shard."""
-    sizes = [_capacity.shard_bytes(x) if hasattr(x, "sharding") else x.nbytes for x in Flat.of(tree, ()).arrays]
+    sizes = [
+        _capacity.shard_bytes(x) if hasattr(x, "sharding") else x.nbytes
+        for x in Flat.of(tree, ()).arrays
+    ]
     limit = max([sum(sizes) // 32, *sizes, 2**20]) + 1
     context = ocp.Context()
     context.array.saving.use_compression = False  # Moments are as good as random.
@@ -180,7 +192,9 @@ def _difference(stored: Any, target: Any) -> str | None:
     for name, x in wanted.items():
         if name not in found:
             return f"it has no {name}"
-        if not (is_array(x) and is_array(found[name])) or jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+        if not (is_array(x) and is_array(found[name])) or jax.dtypes.issubdtype(
+            x.dtype, jax.dtypes.extended
+        ):
             continue
         theirs, ours = ((np.dtype(y.dtype).name, tuple(y.shape)) for y in (found[name], x))
         if theirs != ours:

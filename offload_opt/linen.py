@@ -27,7 +27,9 @@ class TrainState(train_state.TrainState):
     """The stock `TrainState`, but each update is applied as soon as it comes back from the host."""
 
     def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
-        params, opt_state = apply_any(self.tx, _trained(grads), self.opt_state, _trained(self.params))
+        params, opt_state = apply_any(
+            self.tx, _trained(grads), self.opt_state, _trained(self.params)
+        )
         if _has_fp8(grads):
             params = {"params": params, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
@@ -42,11 +44,19 @@ def get_sharding(state: train_state.TrainState, mesh: jax.sharding.Mesh, rules: 
       rules: logical axis rules, if the boxes hold logical names.
     """
     rest = state.replace(opt_state=None)
-    prefix = nn.get_sharding(rest, mesh)if rules is None else nn.logical_to_mesh_sharding(nn.get_partition_spec(rest), mesh, rules)
+    prefix = (
+        nn.get_sharding(rest, mesh)
+        if rules is None
+        else nn.logical_to_mesh_sharding(nn.get_partition_spec(rest), mesh, rules)
+    )
     structure = jax.tree.structure(rest)
     whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     found = [sharding or whole for sharding in spread_shardings(prefix, rest, "the shardings")]
     shardings = structure.unflatten(found)
-    params = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), state.params, shardings.params)
+    params = jax.tree.map(
+        lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s),
+        state.params,
+        shardings.params,
+    )
     opt_state = abstract_state(state.tx, _trained(params))
     return shardings.replace(opt_state=jax.tree.map(lambda x: x.sharding, opt_state))

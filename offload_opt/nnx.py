@@ -31,7 +31,9 @@ class Optimizer(nnx.Optimizer):
     def update(self, model: Any, grads: Any, /, **kwargs: Any) -> None:  # pyright: ignore
         """Updates the model and the state in place. Returns no updates: none outlives its leaf."""
         params, grads = (nnx.as_pure(nnx.state(x, self.wrt)) for x in (model, grads))
-        params, state = apply_any(self.tx, grads, nnx.as_pure(self.opt_state), params, **nnx.as_pure(kwargs))
+        params, state = apply_any(
+            self.tx, grads, nnx.as_pure(self.opt_state), params, **nnx.as_pure(kwargs)
+        )
         nnx.update(model, params)
         nnx.update(self.opt_state, nnx.state(state))
         self.step[...] += 1

@@ -6,7 +6,7 @@ import json
 import pathlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -25,6 +25,14 @@ def encode_bytes(text: str) -> Sequence[int]:
 
 def decode_bytes(tokens: Sequence[int]) -> str:
     return bytes(token for token in tokens if token < 256).decode(errors="replace")
+
+
+def codec(tokenizer: Any) -> tuple[Callable[[str], Sequence[int]], Callable[[Sequence[int]], str]]:
+    """The functions from text to tokens and back. With no tokenizer, tokens are bytes."""
+    if tokenizer is None:
+        return encode_bytes, decode_bytes
+    compiled = tokenizer.compile()
+    return lambda text: compiled.encode(text).ids, compiled.decode
 
 
 def read_text(path: pathlib.Path | None, field: str = "text") -> Iterator[str]:
@@ -78,9 +86,13 @@ def _records(file: TextIO, path: pathlib.Path, field: str) -> Iterator[str]:
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{where} is not JSON ({error}). Put one object on each line.") from None
+            raise InputError(
+                f"{where} is not JSON ({error}). Put one object on each line."
+            ) from None
         if not (isinstance(record, dict) and isinstance(record.get(field), str)):
-            raise InputError(f"{where} has no text field {field!r}. Name the right one with --field.")
+            raise InputError(
+                f"{where} has no text field {field!r}. Name the right one with --field."
+            )
         yield record[field].encode(errors="replace").decode() + "\n"
 
 
@@ -105,7 +117,14 @@ class Corpus:
     seq_len: int
 
     @classmethod
-    def load(cls, path: pathlib.Path | None, field: str, encode: Callable[[str], Sequence[int]], seq_len: int, scratch: pathlib.Path) -> "Corpus":
+    def load(
+        cls,
+        path: pathlib.Path | None,
+        field: str,
+        encode: Callable[[str], Sequence[int]],
+        seq_len: int,
+        scratch: pathlib.Path,
+    ) -> "Corpus":
         with tempfile.TemporaryFile(dir=scratch) as file:
             for chunk in _chunks(read_text(path, field)):
                 file.write(np.asarray(encode(chunk), np.int32).tobytes())
@@ -124,11 +143,15 @@ class Corpus:
 
     def batch(self, seed: int, step: int, rows: int) -> np.ndarray:
         """Depends on nothing but its arguments, so a resumed run sees the same data."""
-        starts = np.random.default_rng([seed, step]).integers(len(self.training) - self.seq_len, size=rows)
+        starts = np.random.default_rng([seed, step]).integers(
+            len(self.training) - self.seq_len, size=rows
+        )
         return self._rows(self.training, starts)
 
     def held_out_batches(self, count: int, rows: int) -> np.ndarray:
-        starts = np.linspace(0, len(self.held_out) - self.seq_len - 1, count * rows).astype(np.int64)
+        starts = np.linspace(0, len(self.held_out) - self.seq_len - 1, count * rows).astype(
+            np.int64
+        )
         return self._rows(self.held_out, starts).reshape(count, rows, -1)
 
     def _rows(self, tokens: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -22,15 +22,26 @@ PROMPT = "The for statement"
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = options.parser(__doc__, "gpt2")
     add = parser.add_argument
-    add("--model", default="distilbert/distilgpt2", help="a GPT-2 on the Hub, a folder, or tiny: byte-level, with no download")
-    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 keeps float32 master weights")
+    add(
+        "--model",
+        default="distilbert/distilgpt2",
+        help="a GPT-2 on the Hub, a folder, or tiny: byte-level, with no download",
+    )
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        default="float32",
+        help="bfloat16 keeps float32 master weights",
+    )
     add("--accumulate", type=options.at_least(1), default=1, help="micro-batches in a step")
     add("--export", type=pathlib.Path, help="write the result here, for Transformers")
     return parser.parse_args(argv)
 
 
 def loss_of(model: gpt2.GPT2, tokens: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(model(tokens[:, :-1]), tokens[:, 1:]).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(
+        model(tokens[:, :-1]), tokens[:, 1:]
+    ).mean()
 
 
 def make_step(graph: Any, tx: offload_opt.OffloadedTransformation) -> Any:
@@ -41,7 +52,9 @@ def make_step(graph: Any, tx: offload_opt.OffloadedTransformation) -> Any:
             return gradient(params, batches[0])
 
         def add(total: Any, tokens: jax.Array) -> tuple[Any, None]:
-            return jax.tree.map(lambda t, x: t + x / len(batches), total, gradient(params, tokens)), None
+            return jax.tree.map(
+                lambda t, x: t + x / len(batches), total, gradient(params, tokens)
+            ), None
 
         zeros = optax.tree.zeros_like((0.0, params), jnp.float32)
         loss, grads = jax.lax.scan(add, zeros, batches)[0]
@@ -76,10 +89,11 @@ def main(argv: list[str] | None = None) -> None:
         model, tokenizer = gpt2.GPT2(gpt2.Config(), nnx.Rngs(args.seed)), None
     else:
         model, tokenizer = gpt2.load(args.model)
-    encode = (lambda text: tokenizer.encode(text).ids) if tokenizer else data.encode_bytes
-    decode = tokenizer.decode if tokenizer else data.decode_bytes
+    encode, decode = data.codec(tokenizer)
     if args.seq_len > model.config.n_positions:
-        raise data.InputError(f"--seq-len can be at most {model.config.n_positions} for this model.")
+        raise data.InputError(
+            f"--seq-len can be at most {model.config.n_positions} for this model."
+        )
     corpus = data.Corpus.load(args.text, args.field, encode, args.seq_len, args.out)
 
     def held_out_loss(params: Any, evaluate: Any = nnx.jit(loss_of)) -> float:  # noqa: B008
@@ -87,12 +101,16 @@ def main(argv: list[str] | None = None) -> None:
         return float(np.mean([evaluate(nnx.merge(graph, params), tokens) for tokens in batches]))
 
     def batch(step: int) -> np.ndarray:
-        return corpus.batch(args.seed, step, args.accumulate * args.batch).reshape(args.accumulate, args.batch, -1)
+        return corpus.batch(args.seed, step, args.accumulate * args.batch).reshape(
+            args.accumulate, args.batch, -1
+        )
 
     graph, params = nnx.split(model)
     params = optax.tree.cast(nnx.as_pure(params), args.dtype)
     del model
-    tx = options.optimizer(args, 1e-4 if tokenizer else 3e-3, None if args.dtype == "float32" else jnp.float32)
+    tx = options.optimizer(
+        args, 1e-4 if tokenizer else 3e-3, None if args.dtype == "float32" else jnp.float32
+    )
     state = {"params": params, "opt_state": tx.init(params)}
     loop.report_memory(**state)
     loop.say(f"Held-out loss before: {held_out_loss(params):.4f}")

@@ -34,7 +34,9 @@ def _linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
 
 
 def _norm(config: Config, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(config.n_embd, epsilon=config.layer_norm_epsilon, use_fast_variance=False, rngs=rngs)
+    return nnx.LayerNorm(
+        config.n_embd, epsilon=config.layer_norm_epsilon, use_fast_variance=False, rngs=rngs
+    )
 
 
 class Attention(nnx.Module):
@@ -80,13 +82,18 @@ class GPT2(nnx.Module):
         x = self.wte(tokens) + self.wpe(jnp.arange(tokens.shape[1]))
         for block in self.h:
             x = block(x)
-        return jnp.einsum("bte,ve->btv", self.ln_f(x), self.wte.embedding[...], preferred_element_type=jnp.float32)
+        return jnp.einsum(
+            "bte,ve->btv", self.ln_f(x), self.wte.embedding[...], preferred_element_type=jnp.float32
+        )
 
 
 def _weights(model: GPT2) -> dict[str, Any]:
     """Each parameter under its name in Transformers."""
     named = nnx.to_flat_state(nnx.state(model, nnx.Param))
-    return {".".join([*map(str, path[:-1]), "bias" if path[-1] == "bias" else "weight"]): param for path, param in named}
+    return {
+        ".".join([*map(str, path[:-1]), "bias" if path[-1] == "bias" else "weight"]): param
+        for path, param in named
+    }
 
 
 def _fetch(name: str, file: str) -> str:
@@ -96,7 +103,9 @@ def _fetch(name: str, file: str) -> str:
         return hf_hub_download(name, file)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:200]
-        raise InputError(f"Could not download {file} of {name}: {reason}\nWith no network, pass --model tiny.") from None
+        raise InputError(
+            f"Could not download {file} of {name}: {reason}\nWith no network, pass --model tiny."
+        ) from None
 
 
 def load(name: str) -> tuple[GPT2, Tokenizer]:
@@ -104,8 +113,12 @@ def load(name: str) -> tuple[GPT2, Tokenizer]:
     try:
         settings = json.loads(pathlib.Path(_fetch(name, "config.json")).read_bytes())
         if settings["model_type"] != "gpt2":
-            raise InputError(f"{name} is a {settings['model_type']} model. This recipe loads GPT-2.")
-        config = Config(**{field.name: settings[field.name] for field in dataclasses.fields(Config)})
+            raise InputError(
+                f"{name} is a {settings['model_type']} model. This recipe loads GPT-2."
+            )
+        config = Config(
+            **{field.name: settings[field.name] for field in dataclasses.fields(Config)}
+        )
         model = nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(0)))
         with safe_open(_fetch(name, "model.safetensors"), "numpy") as file:
             prefix = "" if "wte.weight" in set(file.keys()) else "transformer."
@@ -113,16 +126,28 @@ def load(name: str) -> tuple[GPT2, Tokenizer]:
                 param.set_value(jnp.asarray(file.get_tensor(prefix + key), jnp.float32))
     except (KeyError, ValueError, SafetensorError) as error:
         raise InputError(f"{name} is damaged, or is not a GPT-2 model: {error!r}") from None
-    return model, Tokenizer.from_str(pathlib.Path(_fetch(name, "tokenizer.json")).read_text("utf-8-sig"))
+    return model, Tokenizer.from_str(
+        pathlib.Path(_fetch(name, "tokenizer.json")).read_text("utf-8-sig")
+    )
 
 
 def export(model: GPT2, tokenizer: Tokenizer | None, folder: pathlib.Path) -> None:
     """Writes a folder that `transformers.AutoModelForCausalLM.from_pretrained` loads."""
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = {f"transformer.{key}": np.asarray(param[...], np.float32) for key, param in _weights(model).items()}
+    tensors = {
+        f"transformer.{key}": np.asarray(param[...], np.float32)
+        for key, param in _weights(model).items()
+    }
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     end = model.config.vocab_size - 1
-    settings = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "bos_token_id": end, "eos_token_id": end}
-    (folder / "config.json").write_text(json.dumps(settings | dataclasses.asdict(model.config), indent=2))
+    settings = {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "bos_token_id": end,
+        "eos_token_id": end,
+    }
+    (folder / "config.json").write_text(
+        json.dumps(settings | dataclasses.asdict(model.config), indent=2)
+    )
     if tokenizer:
         tokenizer.save(str(folder / "tokenizer.json"))

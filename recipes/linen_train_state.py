@@ -41,9 +41,16 @@ def main(argv: list[str] | None = None) -> None:
     model = Model()
     params = jax.jit(model.init)(jax.random.key(args.seed), jnp.zeros((1, args.seq_len), jnp.int32))
     state = TrainState.create(apply_fn=model.apply, params=params, tx=options.optimizer(args, 3e-3))
-    state = state.replace(step=jnp.int32(0))  # An array, so that a checkpoint gives back the same type.
+    state = state.replace(
+        step=jnp.int32(0)
+    )  # An array, so that a checkpoint gives back the same type.
     loop.report_memory(state.params, state.opt_state)
-    loop.train(args, offload_opt.jit(step, donate_argnums=0), state, lambda n: corpus.batch(args.seed, n, args.batch))
+    loop.train(
+        args,
+        offload_opt.jit(step, donate_argnums=0),
+        state,
+        lambda n: corpus.batch(args.seed, n, args.batch),
+    )
 
 
 if __name__ == "__main__":

@@ -36,10 +36,22 @@ def init(config: Config, key: jax.Array) -> dict[str, Any]:
         return 0.02 * jax.random.normal(next(keys), shape)
 
     layers = {"attention_gain": jnp.ones((n, width)), "mlp_gain": jnp.ones((n, width))}
-    for name, columns in (("q", width), ("k", kv), ("v", kv), ("out", width), ("gate", config.hidden), ("up", config.hidden)):
+    for name, columns in (
+        ("q", width),
+        ("k", kv),
+        ("v", kv),
+        ("out", width),
+        ("gate", config.hidden),
+        ("up", config.hidden),
+    ):
         layers[name] = matrix(n, width, columns)
     layers["down"] = matrix(n, config.hidden, width)
-    return {"embed": matrix(config.vocab, width), "layers": layers, "gain": jnp.ones(width), "head": matrix(width, config.vocab)}
+    return {
+        "embed": matrix(config.vocab, width),
+        "layers": layers,
+        "gain": jnp.ones(width),
+        "head": matrix(width, config.vocab),
+    }
 
 
 def fsdp(mesh: Any, x: Any) -> NamedSharding:
@@ -50,7 +62,9 @@ def fsdp(mesh: Any, x: Any) -> NamedSharding:
 
 def _rms_norm(x: jax.Array, gain: jax.Array) -> jax.Array:
     wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-5)).astype(x.dtype) * gain
+    return (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-5)).astype(
+        x.dtype
+    ) * gain
 
 
 def _rotate(x: jax.Array) -> jax.Array:
@@ -74,7 +88,9 @@ def loss(config: Config, params: dict[str, Any], tokens: jax.Array) -> jax.Array
         mixed = jax.nn.dot_product_attention(_rotate(q), _rotate(k), v, is_causal=True)
         x = _by_batch(x + mixed.reshape(x.shape) @ w["out"])
         normed = _rms_norm(x, w["mlp_gain"])
-        return _by_batch(x + _by_batch(jax.nn.silu(normed @ w["gate"]) * (normed @ w["up"])) @ w["down"]), None
+        return _by_batch(
+            x + _by_batch(jax.nn.silu(normed @ w["gate"]) * (normed @ w["up"])) @ w["down"]
+        ), None
 
     x, _ = jax.lax.scan(layer, _by_batch(params["embed"][tokens[:, :-1]]), params["layers"])
     logits = _by_batch(_rms_norm(x, params["gain"]) @ params["head"]).astype(jnp.float32)

@@ -25,10 +25,17 @@ _PROFILED_STEPS = 3
 def say(text: str) -> None:
     """Prints on process 0. A sample can hold anything, so control characters are spelled out."""
     if jax.process_index() == 0:
-        print("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), flush=True)
+        print(
+            "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), flush=True
+        )
 
 
-def train(args: argparse.Namespace, step: Callable[[Any, Any], tuple[Any, jax.Array]], state: Any, batch: Callable[[int], Any]) -> Any:
+def train(
+    args: argparse.Namespace,
+    step: Callable[[Any, Any], tuple[Any, jax.Array]],
+    state: Any,
+    batch: Callable[[int], Any],
+) -> Any:
     """Runs `state, loss = step(state, batch(number))` up to `args.steps`, and returns the state."""
     folder = args.out / "checkpoints"
     with contextlib.ExitStack() as stack:
@@ -39,8 +46,12 @@ def train(args: argparse.Namespace, step: Callable[[Any, Any], tuple[Any, jax.Ar
             state = saves.restore(_release(state))
             say(f"Resumed from step {start} in {folder}.")
         leader = jax.process_index() == 0
-        log = stack.enter_context(_metrics_log(args.out / "metrics.jsonl", start)) if leader else None
-        bar = stack.enter_context(tqdm(total=args.steps, initial=start, unit="step", disable=not leader))
+        log = (
+            stack.enter_context(_metrics_log(args.out / "metrics.jsonl", start)) if leader else None
+        )
+        bar = stack.enter_context(
+            tqdm(total=args.steps, initial=start, unit="step", disable=not leader)
+        )
         profile = stack.enter_context(contextlib.ExitStack())
         for number in range(start + 1, args.steps + 1):
             if args.profile and number == min(start + 2, args.steps):
@@ -55,11 +66,19 @@ def train(args: argparse.Namespace, step: Callable[[Any, Any], tuple[Any, jax.Ar
             if number == start + 1 + _PROFILED_STEPS:
                 profile.close()
             if log:
-                log({"step": number, "loss": loss if math.isfinite(loss) else None, "tokens_per_second": round(speed, 1)})
+                log(
+                    {
+                        "step": number,
+                        "loss": loss if math.isfinite(loss) else None,
+                        "tokens_per_second": round(speed, 1),
+                    }
+                )
             bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} tokens/s", refresh=False)
             bar.update()
             received = _agreed(stop[-1])
-            due = args.checkpoint_every and (number % args.checkpoint_every == 0 or number == args.steps)
+            due = args.checkpoint_every and (
+                number % args.checkpoint_every == 0 or number == args.steps
+            )
             if received or due:
                 with jax.profiler.TraceAnnotation("save_checkpoint"):
                     saves.save(number, state)
@@ -73,7 +92,9 @@ def train(args: argparse.Namespace, step: Callable[[Any, Any], tuple[Any, jax.Ar
 
 def _release(state: Any) -> Any:
     """Frees the arrays that a restore is about to replace, and returns their types."""
-    target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state)
+    target = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state
+    )
     for array in jax.tree.leaves(state):
         array.delete()
     return target
@@ -89,7 +110,10 @@ def _agreed(signal_number: int) -> int:
 @contextlib.contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
     received = [0]
-    before = {s: signal.signal(s, lambda number, _: received.append(number)) for s in (signal.SIGINT, signal.SIGTERM)}
+    before = {
+        s: signal.signal(s, lambda number, _: received.append(number))
+        for s in (signal.SIGINT, signal.SIGTERM)
+    }
     try:
         yield received
     finally:
@@ -98,7 +122,10 @@ def _deferred_signals() -> Iterator[list[int]]:
 
 
 def _read_metrics(path: pathlib.Path) -> Iterator[dict[str, Any]]:
-    with contextlib.suppress(FileNotFoundError), path.open(encoding="utf-8-sig", errors="replace") as file:
+    with (
+        contextlib.suppress(FileNotFoundError),
+        path.open(encoding="utf-8-sig", errors="replace") as file,
+    ):
         for line in file:
             with contextlib.suppress(ValueError):  # A kill can cut the last line short.
                 yield json.loads(line)
@@ -108,7 +135,9 @@ def _read_metrics(path: pathlib.Path) -> Iterator[dict[str, Any]]:
 def _metrics_log(path: pathlib.Path, start: int) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Keeps the lines up to step `start`; later ones belong to steps that will run again."""
     draft = path.with_suffix(".tmp")
-    draft.write_text("".join(json.dumps(row) + "\n" for row in _read_metrics(path) if row["step"] <= start))
+    draft.write_text(
+        "".join(json.dumps(row) + "\n" for row in _read_metrics(path) if row["step"] <= start)
+    )
     draft.replace(path)
     with path.open("a") as file:
         yield lambda row: print(json.dumps(row), file=file, flush=True)

@@ -31,35 +31,71 @@ def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
 
 
 def parser(description: str | None, name: str) -> argparse.ArgumentParser:
-    made = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    made = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add, count = made.add_argument, at_least(1)
-    add("--text", type=pathlib.Path, help="plain text, or JSON Lines (.jsonl); None is CPython's help text")
+    add(
+        "--text",
+        type=pathlib.Path,
+        help="plain text, or JSON Lines (.jsonl); None is CPython's help text",
+    )
     add("--field", default="text", help="the JSON Lines field that holds the text")
-    add("--out", type=pathlib.Path, default=pathlib.Path("runs", name), help="for metrics, the plot and checkpoints")
+    add(
+        "--out",
+        type=pathlib.Path,
+        default=pathlib.Path("runs", name),
+        help="for metrics, the plot and checkpoints",
+    )
     add("--steps", type=count, default=30, help="optimizer steps in the whole run")
     add("--batch", type=count, default=4, help="sequences in a micro-batch, over all devices")
     add("--seq-len", type=count, default=64, help="tokens in a sequence")
-    add("--learning-rate", type=at_least(0, float), help="AdamW's peak rate; None picks one for the model")
-    add("--optimizer", choices=list(OPTIMIZERS), default="adamw", help="Lion runs at 1/4 of the rate, Adafactor at 20 times")
-    add("--mode", choices=["host", "stream", "auto"], default="host", help="where offloaded state is updated")
+    add(
+        "--learning-rate",
+        type=at_least(0, float),
+        help="AdamW's peak rate; None picks one for the model",
+    )
+    add(
+        "--optimizer",
+        choices=list(OPTIMIZERS),
+        default="adamw",
+        help="Lion runs at 1/4 of the rate, Adafactor at 20 times",
+    )
+    add(
+        "--mode",
+        choices=["host", "stream", "auto"],
+        default="host",
+        help="where offloaded state is updated",
+    )
     add("--no-offload", action="store_true", help="keep the state on the device")
     add("--skip-nonfinite", action="store_true", help="skip a step whose gradients are not finite")
     add("--seed", type=at_least(0), default=0, help="for the weights and the order of the data")
-    add("--checkpoint-every", type=at_least(0), default=0, help="steps; with 0, only on Ctrl-C or SIGTERM. A checkpoint in --out is resumed")
+    add(
+        "--checkpoint-every",
+        type=at_least(0),
+        default=0,
+        help="steps; with 0, only on Ctrl-C or SIGTERM. A checkpoint in --out is resumed",
+    )
     add("--profile", action="store_true", help="write a JAX trace of a few steps to --out")
     return made
 
 
-def optimizer(args: argparse.Namespace, default_rate: float, master_dtype: Any = None) -> offload_opt.OffloadedTransformation:
+def optimizer(
+    args: argparse.Namespace, default_rate: float, master_dtype: Any = None
+) -> offload_opt.OffloadedTransformation:
     """Clipping, a warm-up and cosine schedule, and the chosen optimizer, wrapped outermost."""
     peak = default_rate if args.learning_rate is None else args.learning_rate
     warm_up = max(args.steps // 10, 1)
-    rate = optax.warmup_cosine_decay_schedule(peak / 10, peak, warm_up, args.steps + warm_up, peak / 10)
+    rate = optax.warmup_cosine_decay_schedule(
+        peak / 10, peak, warm_up, args.steps + warm_up, peak / 10
+    )
     inner = optax.chain(optax.clip_by_global_norm(1.0), OPTIMIZERS[args.optimizer](rate))
     if args.skip_nonfinite:
         inner = optax.apply_if_finite(inner, max_consecutive_errors=args.steps)
     # select=False offloads nothing, and still gives `apply` and master weights.
-    return offload_opt.offload(inner, mode=args.mode, select=not args.no_offload, master_dtype=master_dtype)
+    return offload_opt.offload(
+        inner, mode=args.mode, select=not args.no_offload, master_dtype=master_dtype
+    )
 
 
 def run(main: Callable[[], None]) -> None:

@@ -24,9 +24,22 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add, count = parser.add_argument, options.at_least(1)
     add("--preset", choices=list(llama.PRESETS), default="tiny", help="the model's size")
     add("--tokenizer", type=pathlib.Path, help="a tokenizer.json; None trains on bytes")
-    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 keeps float32 master weights")
-    add("--distributed", action="store_true", help="join the other processes of a TPU slice or a Slurm job")
-    add("--coordinator", metavar="HOST:PORT", help="process 0's address, where it cannot be found that way")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        default="float32",
+        help="bfloat16 keeps float32 master weights",
+    )
+    add(
+        "--distributed",
+        action="store_true",
+        help="join the other processes of a TPU slice or a Slurm job",
+    )
+    add(
+        "--coordinator",
+        metavar="HOST:PORT",
+        help="process 0's address, where it cannot be found that way",
+    )
     add("--processes", type=count, help="with --coordinator: how many there are")
     add("--process-id", type=options.at_least(0), help="with --coordinator: which one this is")
     add("--plan", metavar="TARGET", help="do not train: compile for this chip and print the memory")
@@ -46,16 +59,26 @@ def load_encoder(path: pathlib.Path | None, vocab: int) -> Any:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:
         raise data.InputError(f"{path} is not a tokenizer.json: {error}") from None
-    if tokenizer.get_vocab_size() > vocab:
-        raise data.InputError(f"{path} has {tokenizer.get_vocab_size()} tokens, and this preset has room for {vocab}.")
-    return lambda text: tokenizer.encode(text).ids
+    encode, _ = data.codec(tokenizer)
+
+    def checked(text: str) -> Any:
+        tokens = encode(text)
+        if (largest := max(tokens, default=0)) >= vocab:
+            raise data.InputError(
+                f"{path} gave token {largest}, and this preset has {vocab}. Pick a larger one."
+            )
+        return tokens
+
+    return checked
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     config = llama.PRESETS[args.preset]
     loss_of = functools.partial(llama.loss, config)
-    tx = options.optimizer(args, 0.4 / config.width, None if args.dtype == "float32" else jnp.float32)
+    tx = options.optimizer(
+        args, 0.4 / config.width, None if args.dtype == "float32" else jnp.float32
+    )
 
     def init() -> Any:
         return optax.tree.cast(llama.init(config, jax.random.key(args.seed)), args.dtype)
@@ -65,7 +88,11 @@ def main(argv: list[str] | None = None) -> None:
     devices = args.devices if args.plan else jax.device_count()
     if args.batch % devices:
         raise data.InputError(f"--batch must be a multiple of the {devices} devices.")
-    mesh = AbstractMesh((devices,), ("data",)) if args.plan else Mesh(np.array(jax.devices()), ("data",))
+    mesh = (
+        AbstractMesh((devices,), ("data",))
+        if args.plan
+        else Mesh(np.array(jax.devices()), ("data",))
+    )
     shapes = jax.tree.map(lambda x: x.update(sharding=llama.fsdp(mesh, x)), jax.eval_shape(init))
     if args.plan:
         tokens = jax.ShapeDtypeStruct((args.batch, args.seq_len + 1), jnp.int32)
@@ -76,7 +103,9 @@ def main(argv: list[str] | None = None) -> None:
         return
 
     args.out.mkdir(parents=True, exist_ok=True)
-    corpus = data.Corpus.load(args.text, args.field, load_encoder(args.tokenizer, config.vocab), args.seq_len, args.out)
+    corpus = data.Corpus.load(
+        args.text, args.field, load_encoder(args.tokenizer, config.vocab), args.seq_len, args.out
+    )
     by_row = NamedSharding(mesh, PartitionSpec("data"))
 
     def distribute(rows: np.ndarray) -> jax.Array:
@@ -101,7 +130,9 @@ def main(argv: list[str] | None = None) -> None:
     state = {"params": params, "opt_state": tx.init(params)}
     loop.report_memory(**state)
     jitted = offload_opt.jit(on_mesh(step), donate_argnums=0)
-    state = loop.train(args, jitted, state, lambda n: distribute(corpus.batch(args.seed, n, args.batch)))
+    state = loop.train(
+        args, jitted, state, lambda n: distribute(corpus.batch(args.seed, n, args.batch))
+    )
     held_out = distribute(corpus.held_out_batches(1, args.batch)[0])
     loop.say(f"Held-out loss: {float(jax.jit(on_mesh(loss_of))(state['params'], held_out)):.4f}")
 

@@ -15,7 +15,9 @@ SHAPES = {"w": (256, 512), "v": (512, 256), "b": (512,)}
 
 def abstract_params(target, shapes=None, dtype=jnp.float32):
     return {
-        name: target.abstract(jax.ShapeDtypeStruct(shape, dtype), P(*[None] * (len(shape) - 2), "data"))
+        name: target.abstract(
+            jax.ShapeDtypeStruct(shape, dtype), P(*[None] * (len(shape) - 2), "data")
+        )
         for name, shape in (shapes or SHAPES).items()
     }
 

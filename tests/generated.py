@@ -14,7 +14,11 @@ def _real(x):
 def _mix(a, b):
     if a.ndim != 2 or not a.size:
         return a - b
-    return (a @ (b.T @ b > 1).astype(a.dtype)) if not jnp.iscomplexobj(a) else a @ jnp.eye(a.shape[1], dtype=a.dtype)
+    return (
+        (a @ (b.T @ b > 1).astype(a.dtype))
+        if not jnp.iscomplexobj(a)
+        else a @ jnp.eye(a.shape[1], dtype=a.dtype)
+    )
 
 
 # None of these rounds on small whole numbers, so every dtype can be compared exactly.
@@ -70,7 +74,11 @@ def _run(block, registers):
             target, a, b = rest
             registers = list(registers)
             value = OPERATIONS[kind](registers[a], registers[b])
-            registers[target] = jnp.where(jnp.abs(value) > 50, jnp.ones_like(value), value) if kind in ("add", "subtract") else value
+            registers[target] = (
+                jnp.where(jnp.abs(value) > 50, jnp.ones_like(value), value)
+                if kind in ("add", "subtract")
+                else value
+            )
     return list(registers)
 
 

@@ -33,6 +33,11 @@ def nested(x, s):
     return x + s, s
 
 
+def loop_in_a_switch(x, s):
+    branches = [lambda: s * x, lambda: s, lambda: lax.fori_loop(0, 2, lambda _, s: s + x, s)]
+    return x, 0.5 * lax.switch((x[0, 0] * 2).astype(jnp.int32), branches)
+
+
 def loop_on_a_norm(x, s):
     s = lax.while_loop(lambda s: jnp.abs(s).max() > 0.5, lambda s: 0.5 * s + 0.01 * x, s)
     return x, s
@@ -55,7 +60,9 @@ def _halve_twice(x):
 
 CONTROL_FLOW = {f.__name__: f for f in (branch, switch, loop, scan, nested)}
 ALL = CONTROL_FLOW | {
-    **{f.__name__: f for f in (loop_on_a_norm, scan_over_slices, scan_over_state)},
+    **{
+        f.__name__: f for f in (loop_in_a_switch, loop_on_a_norm, scan_over_slices, scan_over_state)
+    },
     "unchanged": lambda x, s: (x + s, s),
     "simplifies_to_unchanged": lambda x, s: (x * s, s * 1.0 + 0.0),
     "unchanged_in_a_branch": lambda x, s: (x, lax.cond(x.sum() > 0, lambda: s * 1, lambda: s + x)),

@@ -52,7 +52,9 @@ def kinds(tree):
 def assert_on_host(state, min_size=0):
     for path, leaf in jax.tree.leaves_with_path(state):
         large = leaf.ndim > 0 and leaf.size >= max(min_size, 1)
-        assert leaf.sharding.memory_kind == (HOST if large else "device"), jax.tree_util.keystr(path)
+        assert leaf.sharding.memory_kind == (HOST if large else "device"), jax.tree_util.keystr(
+            path
+        )
 
 
 def plain_apply(tx):

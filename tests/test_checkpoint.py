@@ -13,7 +13,15 @@ from jax.sharding import PartitionSpec as P
 import offload_opt
 from offload_opt import offload
 from tests.support import (
-    ROOT, assert_close, assert_equal, assert_on_host, count_compiles, gradients, make_mesh, random_tree, train,
+    ROOT,
+    assert_close,
+    assert_equal,
+    assert_on_host,
+    count_compiles,
+    gradients,
+    make_mesh,
+    random_tree,
+    train,
 )
 
 ocp = pytest.importorskip("orbax.checkpoint").v1
@@ -86,9 +94,15 @@ def test_the_latest_are_kept(tmp_path):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        (lambda: target(params=random_tree(shapes={"w": (4, 4), "v": (8, 16), "b": (8,)})), r"its 0.w is float32\[16, 8\], not float32\[4, 4\]"),
+        (
+            lambda: target(params=random_tree(shapes={"w": (4, 4), "v": (8, 16), "b": (8,)})),
+            r"its 0.w is float32\[16, 8\], not float32\[4, 4\]",
+        ),
         (lambda: target(offload(optax.sgd(0.1, 0.9))), "it has no 1.0.trace.b"),
-        (lambda: target(offload(optax.chain(optax.clip(1.0), optax.lion(0.1)))), "it also has 1.1.0.nu.b"),
+        (
+            lambda: target(offload(optax.chain(optax.clip(1.0), optax.lion(0.1)))),
+            "it also has 1.1.0.nu.b",
+        ),
     ],
 )
 def test_another_model_or_optimizer(tmp_path, other, message):
@@ -112,7 +126,10 @@ def test_a_truncated_checkpoint_leaves_the_earlier_one(tmp_path, pattern):
 
 def test_a_disk_that_refuses_data_leaves_the_earlier_one(tmp_path):
     tree = train(TX, random_tree(shapes={"w": (256, 256)}))
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits, handler = (
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
+    )
     with checkpoint.Manager(tmp_path, keep=1) as saves:
         saves.save(1, tree)
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**17, limits[1]))

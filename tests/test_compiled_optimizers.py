@@ -12,7 +12,15 @@ from tests.compiling import abstract_params, assert_sound, both_targets, compile
 pytestmark = pytest.mark.compiler
 
 # One of each shape of program. --exhaustive compiles the rest.
-SAMPLE = {"adafactor", "apply_if_finite", "MultiSteps", "contrib.muon", "contrib.prodigy", "lamb", "sgd"}
+SAMPLE = {
+    "adafactor",
+    "apply_if_finite",
+    "MultiSteps",
+    "contrib.muon",
+    "contrib.prodigy",
+    "lamb",
+    "sgd",
+}
 
 
 def compile_optimizer(target_name, name, devices, mode):
@@ -35,7 +43,10 @@ def compile_optimizer(target_name, name, devices, mode):
 @pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.exhaustive), 4])
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=() if n in SAMPLE else pytest.mark.exhaustive) for n in optimizers.factories()],
+    [
+        pytest.param(n, marks=() if n in SAMPLE else pytest.mark.exhaustive)
+        for n in optimizers.factories()
+    ],
 )
 def test_compiles_in_place_with_local_host_code(compiler, target, name, devices, mode):
     executable, offloaded = compiler(compile_optimizer, target, name, devices, mode)

@@ -100,7 +100,9 @@ def test_control_flow_compiles_sharded(compiler, target, program):
 
 @pytest.mark.parametrize("program", programs.CONTROL_FLOW)
 def test_control_flow_compiles_inside_one_region(compiler, target, program):
-    assert len(assert_sound(compiler(compile_program, target, program, "inside", 1)).host_calls()) == 1
+    assert (
+        len(assert_sound(compiler(compile_program, target, program, "inside", 1)).host_calls()) == 1
+    )
 
 
 def compile_init(name, devices):
@@ -142,7 +144,10 @@ def compile_other_gradient_sharding(name):
 
 
 def test_gradients_are_resharded_on_the_device(compiler, target):
-    assert assert_sound(compiler(compile_other_gradient_sharding, target)).link_bytes() == 2 * 512 * 512
+    assert (
+        assert_sound(compiler(compile_other_gradient_sharding, target)).link_bytes()
+        == 2 * 512 * 512
+    )
 
 
 def compile_enclosed(name, wrapper):

@@ -10,7 +10,14 @@ import pytest
 
 import offload_opt
 from tests.support import (
-    HOST, assert_close, assert_on_host, count_compiles, gradients, kinds, plain_apply, random_tree,
+    HOST,
+    assert_close,
+    assert_on_host,
+    count_compiles,
+    gradients,
+    kinds,
+    plain_apply,
+    random_tree,
 )
 
 pytestmark = pytest.mark.accelerator
@@ -104,7 +111,9 @@ def test_static_and_keyword_arguments():
     def scaled(factor, params, *, state, label):
         return {label: step(params, state, factor)}
 
-    jitted = offload_opt.jit(scaled, static_argnums=0, static_argnames="label", donate_argnames="state")
+    jitted = offload_opt.jit(
+        scaled, static_argnums=0, static_argnames="label", donate_argnames="state"
+    )
     params, state = fresh()
     assert_close(jitted(1.0, params, state=state, label="x"), {"x": expected()})
     assert state[0].mu["w"].is_deleted()
@@ -126,7 +135,10 @@ def test_shardings_are_passed_on():
     params, state = fresh()
     shardings = jax.tree.map(lambda x: x.sharding, (params, state))
     jitted = offload_opt.jit(
-        step, in_shardings=(*shardings, None), out_shardings=(*shardings, None), donate_argnums=(0, 1)
+        step,
+        in_shardings=(*shardings, None),
+        out_shardings=(*shardings, None),
+        donate_argnums=(0, 1),
     )
     assert_close(jitted(params, jax.tree.map(np.array, state), BATCH), expected())
 

@@ -23,11 +23,20 @@ modes = st.sampled_from(["host", "stream"])
 
 def examples(count):
     count *= int(os.environ.get("EXAMPLES_FACTOR", "1"))
-    return settings(max_examples=count, derandomize=True, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    return settings(
+        max_examples=count,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
 
 
 def optimizer(program):
-    return optax.GradientTransformation(generated.init, functools.partial(generated.update, program))
+    return optax.GradientTransformation(
+        generated.init, functools.partial(generated.update, program)
+    )
 
 
 @examples(30)
@@ -74,4 +83,6 @@ def compile_program(name, program, dtype, devices):
 @examples(15)
 @given(generated.programs, generated.dtypes, st.sampled_from([1, 4]))
 def test_programs_compile(compiler, target, program, dtype, devices):
-    assert assert_sound(compiler(compile_program, target, program, dtype, devices)).host_parameters()
+    assert assert_sound(
+        compiler(compile_program, target, program, dtype, devices)
+    ).host_parameters()

@@ -11,13 +11,23 @@ from jax.sharding import PartitionSpec as P
 import offload_opt
 from offload_opt import offload
 from tests.support import (
-    assert_close, assert_equal, assert_on_host, count_compiles, gradients, make_mesh, random_tree, train,
+    assert_close,
+    assert_equal,
+    assert_on_host,
+    count_compiles,
+    gradients,
+    make_mesh,
+    random_tree,
+    train,
 )
 
 LAYOUTS = {
     "data parallel": ({"data": 8}, {"w": P(), "v": P(), "b": P()}),
     "fsdp": ({"data": 8}, {"w": P("data"), "v": P(None, "data"), "b": P()}),
-    "two dimensions": ({"data": 4, "model": 2}, {"w": P("data", "model"), "v": P("model"), "b": P("model")}),
+    "two dimensions": (
+        {"data": 4, "model": 2},
+        {"w": P("data", "model"), "v": P("model"), "b": P("model")},
+    ),
 }
 INNER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.01))
 both_axis_types = pytest.mark.parametrize("explicit", [False, True])
@@ -26,7 +36,9 @@ both_axis_types = pytest.mark.parametrize("explicit", [False, True])
 def sharded(layout, explicit=False):
     axes, specs = LAYOUTS[layout]
     mesh = make_mesh(explicit, **axes)
-    return mesh, {k: jax.device_put(x, NamedSharding(mesh, specs[k])) for k, x in random_tree().items()}
+    return mesh, {
+        k: jax.device_put(x, NamedSharding(mesh, specs[k])) for k, x in random_tree().items()
+    }
 
 
 def shard_shapes(tree):
@@ -52,7 +64,11 @@ def test_state_follows_its_parameter(layout, mode, explicit):
     want, shapes = train(INNER, random_tree()), shard_shapes(params)
     tx = offload(INNER, mode=mode, min_size=0)
     with jax.set_mesh(mesh):
-        for state in (offload_opt.abstract_state(tx, params), jax.jit(tx.init)(params), tx.init(params)):
+        for state in (
+            offload_opt.abstract_state(tx, params),
+            jax.jit(tx.init)(params),
+            tx.init(params),
+        ):
             assert shard_shapes(state[1][0].nu) == shapes
             assert_on_host(state)
         got = run(tx, params, state)
@@ -71,12 +87,20 @@ def test_without_a_current_mesh(explicit):
 
 
 @pytest.mark.parametrize(
-    "inner", [optax.adafactor(0.01, min_dim_size_to_factor=8), optax.sm3(0.01), optax.novograd(0.01), optax.scale_by_lbfgs()]
+    "inner",
+    [
+        optax.adafactor(0.01, min_dim_size_to_factor=8),
+        optax.sm3(0.01),
+        optax.novograd(0.01),
+        optax.scale_by_lbfgs(),
+    ],
 )
 def test_state_of_other_shapes(inner):
     _, params = sharded("two dimensions")
     tx = offload(inner, min_size=0)
-    assert_close(run(tx, params, tx.init(params)), train(inner, random_tree()), rtol=1e-3, atol=1e-4)
+    assert_close(
+        run(tx, params, tx.init(params)), train(inner, random_tree()), rtol=1e-3, atol=1e-4
+    )
 
 
 @both_axis_types
@@ -87,7 +111,10 @@ def test_inside_shard_map(inner, explicit):
     state = tx.init(params)
     specs = jax.tree.map(lambda x: x.sharding.spec, (params, state))
     step = jax.shard_map(
-        lambda p, s: tx.apply(gradients(p), s, p), mesh=mesh, in_specs=specs, out_specs=specs,
+        lambda p, s: tx.apply(gradients(p), s, p),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=specs,
         check_vma=not isinstance(state, optax.ApplyIfFiniteState),
     )
     got = offload_opt.jit(step, donate_argnums=(0, 1))(params, state)
@@ -99,10 +126,16 @@ def test_inside_shard_map(inner, explicit):
 def test_state_sharding_keeps_one_copy(explicit):
     mesh, params = sharded("data parallel", explicit)
     want = train(INNER, random_tree())
-    tx = offload(INNER, min_size=0, state_sharding=lambda path, leaf: NamedSharding(mesh, P("data")))
+    tx = offload(
+        INNER, min_size=0, state_sharding=lambda path, leaf: NamedSharding(mesh, P("data"))
+    )
     shards = {"w": (2, 8), "v": (1, 16), "b": (1,)}
     with jax.set_mesh(mesh):
-        for state in (offload_opt.abstract_state(tx, params), jax.jit(tx.init)(params), tx.init(params)):
+        for state in (
+            offload_opt.abstract_state(tx, params),
+            jax.jit(tx.init)(params),
+            tx.init(params),
+        ):
             assert shard_shapes(state[1][0].mu) == shards
         updates, _ = tx.update(gradients(params), state, params)
         got = run(tx, params, state)
@@ -113,17 +146,23 @@ def test_state_sharding_keeps_one_copy(explicit):
 
 def test_state_sharding_that_does_not_divide_names_the_leaf():
     mesh, _ = sharded("data parallel")
-    tx = offload(optax.adam(0.1), min_size=0, state_sharding=lambda *_: NamedSharding(mesh, P("data")))
+    tx = offload(
+        optax.adam(0.1), min_size=0, state_sharding=lambda *_: NamedSharding(mesh, P("data"))
+    )
     with pytest.raises(ValueError, match=r"state\[0\].mu\['odd'\].*\(3,\)"):
         tx.init({"odd": jnp.ones(3)})
 
 
-@pytest.mark.parametrize(("call", "explicit"), [(lambda f: f, False), (offload_opt.jit, False), (jax.jit, True)])
+@pytest.mark.parametrize(
+    ("call", "explicit"), [(lambda f: f, False), (offload_opt.jit, False), (jax.jit, True)]
+)
 def test_mismatched_shardings_name_the_leaf_and_both(call, explicit):
     tx = offload(optax.adam(0.01), min_size=0)
     state = tx.init(sharded("data parallel", explicit)[1])
     _, params = sharded("fsdp", explicit)
-    with pytest.raises(ValueError, match=r"state\[0\].mu\['v'\] has sharding .* params\['v'\] has .*data"):
+    with pytest.raises(
+        ValueError, match=r"state\[0\].mu\['v'\] has sharding .* params\['v'\] has .*data"
+    ):
         call(tx.update)(params, state, params)
 
 

@@ -71,7 +71,9 @@ def with_callbacks(seen, ordered):
                 seen.append((name, array.shape))
                 return 2 * np.asarray(array)
 
-            return io_callback(callback, jax.ShapeDtypeStruct(value.shape, value.dtype), value, ordered=ordered)
+            return io_callback(
+                callback, jax.ShapeDtypeStruct(value.shape, value.dtype), value, ordered=ordered
+            )
 
         s = s + x
         doubled = double("state", s)
@@ -96,8 +98,15 @@ def test_callbacks_run_once_a_shard(capsys, face):
     seen, mesh = [], make_mesh(data=8)
     fn = with_callbacks(seen, False)
     inner = optax.GradientTransformation(jnp.zeros_like, lambda g, s, p=None: fn(g, s))
-    split = offload_opt.on_host(fn) if face == "on_host" else offload_opt.offload(inner, min_size=0).update
-    x, s = (jax.device_put(np.ones((16, 4), np.float32), NamedSharding(mesh, P("data"), memory_kind=k)) for k in ("device", HOST))
+    split = (
+        offload_opt.on_host(fn)
+        if face == "on_host"
+        else offload_opt.offload(inner, min_size=0).update
+    )
+    x, s = (
+        jax.device_put(np.ones((16, 4), np.float32), NamedSharding(mesh, P("data"), memory_kind=k))
+        for k in ("device", HOST)
+    )
     got = jax.jit(jax.shard_map(split, mesh=mesh, in_specs=P("data"), out_specs=P("data")))(x, s)
     jax.block_until_ready(got)
     jax.effects_barrier()

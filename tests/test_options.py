@@ -12,7 +12,15 @@ import offload_opt
 from offload_opt import _rates, explain, offload
 from offload_opt._explain import step_traffic
 from tests.support import (
-    HOST, assert_close, assert_equal, assert_on_host, kinds, make_mesh, plain_apply, random_tree, train,
+    HOST,
+    assert_close,
+    assert_equal,
+    assert_on_host,
+    kinds,
+    make_mesh,
+    plain_apply,
+    random_tree,
+    train,
 )
 
 CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.01))
@@ -59,7 +67,9 @@ def test_updates_too_small_for_bfloat16_add_up():
     assert end(with_masters(optax.sgd(1e-3))) == pytest.approx(0.9, abs=2**-8)
 
 
-@pytest.mark.parametrize("change", [lambda w: w + 1, jnp.flipud, lambda w: w.at[3, 3].add(0.5), jnp.negative])
+@pytest.mark.parametrize(
+    "change", [lambda w: w + 1, jnp.flipud, lambda w: w.at[3, 3].add(0.5), jnp.negative]
+)
 def test_weights_loaded_after_init_are_the_ones_trained(change):
     tx = with_masters(optax.sgd(1e-3))
     params, state = train(tx, random_tree(dtype=jnp.bfloat16))
@@ -130,7 +140,11 @@ def test_device_budget_is_for_each_device_and_holds_over_steps(budget):
     params = jax.device_put(random_tree(), NamedSharding(make_mesh(data=8), P("data")))
     tx = offload(CLIPPED, min_size=0, device_budget=budget)
     first = tx.init(params)
-    kept = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(first) if x.sharding.memory_kind != HOST)
+    kept = sum(
+        x.addressable_shards[0].data.nbytes
+        for x in jax.tree.leaves(first)
+        if x.sharding.memory_kind != HOST
+    )
     assert kept <= budget
     assert (HOST in kinds(first)) == (budget == 100)
     got = train(tx, params)
@@ -140,7 +154,11 @@ def test_device_budget_is_for_each_device_and_holds_over_steps(budget):
 
 @pytest.mark.parametrize(
     ("rates", "streamed"),
-    [("link=1,host=1000,devices=1", (0, 0)), ("link=1000,host=1,devices=8", (0.95, 1)), ("link=10,host=80,devices=8", (0.3, 0.7))],
+    [
+        ("link=1,host=1000,devices=1", (0, 0)),
+        ("link=1000,host=1,devices=8", (0.95, 1)),
+        ("link=10,host=80,devices=8", (0.3, 0.7)),
+    ],
 )
 def test_auto_mode_balances_link_and_host(monkeypatch, rates, streamed):
     monkeypatch.setenv(_rates.VARIABLE, rates)
@@ -148,13 +166,17 @@ def test_auto_mode_balances_link_and_host(monkeypatch, rates, streamed):
     assert streamed[0] <= moved.streamed / (8 * ELEMENTS) <= streamed[1]
     if 0 < streamed[0] < 0.5:
         assumed = _rates.parse(rates)
-        assert assumed.link_seconds(moved.link) == pytest.approx(assumed.host_seconds(moved.host_memory), rel=0.15)
+        assert assumed.link_seconds(moved.link) == pytest.approx(
+            assumed.host_seconds(moved.host_memory), rel=0.15
+        )
     got = train(offload(CLIPPED, mode="auto", min_size=0), random_tree())
     assert_close(got, train(CLIPPED, random_tree()))
     assert_on_host(got[1])
 
 
-@pytest.mark.parametrize("text", ["fast", "link=1", "link=0,host=1,devices=1", "link=nan,host=1,devices=1"])
+@pytest.mark.parametrize(
+    "text", ["fast", "link=1", "link=0,host=1,devices=1", "link=nan,host=1,devices=1"]
+)
 def test_unreadable_rates_say_what_to_write(text):
     with pytest.raises(ValueError, match="link=25,host=100,devices=8"):
         _rates.parse(text)

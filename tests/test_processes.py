@@ -29,13 +29,18 @@ def main(address, rank):
     assert _rates.current().link == 10
     want = jax.tree.map(np.asarray, train(INNER, random_tree()))
     sharding = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), P("data"))
-    params = jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__), random_tree())
+    params = jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__),
+        random_tree(),
+    )
     tx = offload_opt.offload(INNER, min_size=0, mode="auto")
     params, state = train(tx, params)
     on_device = offload_opt.to_device(state)
     placed = [offload_opt.place(tx, source, params) for source in (on_device, want[1])]
     for candidate in (state, on_device, *placed):
-        for got, whole in zip(jax.tree.leaves((params, candidate)), jax.tree.leaves(want), strict=True):
+        for got, whole in zip(
+            jax.tree.leaves((params, candidate)), jax.tree.leaves(want), strict=True
+        ):
             assert len(got.addressable_shards) == 2
             for shard in got.addressable_shards:
                 np.testing.assert_allclose(np.asarray(shard.data), whole[shard.index], 1e-4, 1e-6)

@@ -80,7 +80,9 @@ def test_nnx_annotated_parameters_on_a_mesh(explicit):
         assert offload_opt.audit(jitted.lower(model, optimizer).compile(), min_size=0).ok
     assert (compiles.count, optimizer.step[...]) == (0, 2)
     assert_on_host(optimizer.opt_state)
-    assert optimizer.opt_state[0].mu["linear"]["kernel"].get_value().sharding.shard_shape((16, 16)) == (16, 2)
+    assert optimizer.opt_state[0].mu["linear"]["kernel"].get_value().sharding.shard_shape(
+        (16, 16)
+    ) == (16, 2)
 
 
 def test_nnx_with_master_weights():
@@ -101,7 +103,9 @@ def linen_state(cls, tx):
 
 
 def linen_step(state):
-    return state.apply_gradients(grads=jax.grad(lambda p: (state.apply_fn(p, X) ** 2).mean())(state.params))
+    return state.apply_gradients(
+        grads=jax.grad(lambda p: (state.apply_fn(p, X) ** 2).mean())(state.params)
+    )
 
 
 def test_linen_with_boxes_and_out_shardings():
@@ -135,14 +139,18 @@ def test_equinox():
 
         @eqx.filter_jit
         def step(model, state):
-            return apply(eqx.filter_grad(lambda m: (jax.vmap(m)(X) ** 2).mean())(model), state, model)
+            return apply(
+                eqx.filter_grad(lambda m: (jax.vmap(m)(X) ** 2).mean())(model), state, model
+            )
 
         model, state = step(*step(model, state))
         return eqx.filter(model, eqx.is_array), state
 
     def through_update(tx):
         def apply(grads, state, model):
-            updates, state = tx.update(grads, state, eqx.filter(model, eqx.is_array) if tx is INNER else model)
+            updates, state = tx.update(
+                grads, state, eqx.filter(model, eqx.is_array) if tx is INNER else model
+            )
             return eqx.apply_updates(model, updates), state
 
         return apply

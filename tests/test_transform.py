@@ -12,8 +12,16 @@ from jax import lax
 import offload_opt
 from offload_opt import _capacity, offload
 from tests.support import (
-    HOST, assert_close, assert_equal, assert_on_host, count_compiles, gradients, kinds,
-    plain_apply, random_tree, train,
+    HOST,
+    assert_close,
+    assert_equal,
+    assert_on_host,
+    count_compiles,
+    gradients,
+    kinds,
+    plain_apply,
+    random_tree,
+    train,
 )
 
 accelerator = pytest.mark.accelerator
@@ -49,7 +57,9 @@ ARRANGEMENTS = {
     "inject outside": lambda wrap: optax.inject_hyperparams(lambda lr: wrap(optax.adam(lr)))(0.01),
     "MultiSteps": lambda wrap: wrap(optax.MultiSteps(adam(), 2)),
     "MultiSteps on a schedule": lambda wrap: wrap(optax.MultiSteps(adam(), lambda n: n + 1, False)),
-    "MultiSteps' own transformation": lambda wrap: wrap(optax.MultiSteps(adam(), 2).gradient_transformation()),
+    "MultiSteps' own transformation": lambda wrap: wrap(
+        optax.MultiSteps(adam(), 2).gradient_transformation()
+    ),
     "MultiSteps that skips": lambda wrap: wrap(
         optax.MultiSteps(adam(), 2, should_skip_update_fn=lambda g, *_: (g["b"][0] > 0.5, ()))
     ),
@@ -100,7 +110,9 @@ def test_eager_calls_compile_once_and_take_keywords():
     def scaled(updates, state, params=None, *, factor, flip):
         return jax.tree.map(lambda u: (-u if flip else u) * factor, updates), state
 
-    inner = optax.chain(optax.scale_by_adam(), optax.GradientTransformationExtraArgs(lambda _: (), scaled))
+    inner = optax.chain(
+        optax.scale_by_adam(), optax.GradientTransformationExtraArgs(lambda _: (), scaled)
+    )
     tx, params = everything(inner), random_tree()
     got = tx.update(params, tx.init(params), params=None, factor=2.0, flip=True)
     assert_close(got, inner.update(params, inner.init(params), factor=2.0, flip=True))
@@ -162,14 +174,18 @@ def test_state_that_starts_as_the_parameters_can_be_donated_with_them(inner, min
 
 def test_frozen_leaves_have_no_state_and_move_nothing():
     params = random_tree()
-    tx = everything(optax.selective_transform(adam(), freeze_mask={"w": False, "v": True, "b": True}))
+    tx = everything(
+        optax.selective_transform(adam(), freeze_mask={"w": False, "v": True, "b": True})
+    )
     assert offload_opt.explain(tx, params).link_bytes == 8 * params["w"].size
     assert_equal(train(tx, params)[0]["v"], params["v"])
 
 
 @accelerator
 @pytest.mark.parametrize("mode", ["host", "stream"])
-@pytest.mark.parametrize("inner", [adam(), optax.adamax(0.1), optax.amsgrad(0.1), optax.rprop(0.1), optax.lamb(0.1)])
+@pytest.mark.parametrize(
+    "inner", [adam(), optax.adamax(0.1), optax.amsgrad(0.1), optax.rprop(0.1), optax.lamb(0.1)]
+)
 def test_non_finite_gradients_reach_the_same_places(inner, mode):
     params = random_tree()
     grads = gradients(params)
@@ -211,7 +227,12 @@ def test_state_on_the_device_comes_back_on_the_host():
 def test_init_eagerly_jitted_and_abstract():
     tx, params = everything(adam()), random_tree()
     shapes = jax.eval_shape(lambda: params)
-    for state in (tx.init(params), jax.jit(tx.init)(params), offload_opt.jit(tx.init)(params), tx.init(shapes)):
+    for state in (
+        tx.init(params),
+        jax.jit(tx.init)(params),
+        offload_opt.jit(tx.init)(params),
+        tx.init(shapes),
+    ):
         assert_equal(state, adam().init(params))
         assert_on_host(state)
     describe = lambda tree: jax.tree.map(lambda x: (x.shape, x.dtype), tree)  # noqa: E731
@@ -223,7 +244,10 @@ def test_init_eagerly_jitted_and_abstract():
 @pytest.mark.parametrize(
     ("inner", "transform"),
     [
-        *itertools.product([adam(), optax.apply_if_finite(adam(), 2), optax.MultiSteps(adam(), 2)], ["scan", "cond", "vmap"]),
+        *itertools.product(
+            [adam(), optax.apply_if_finite(adam(), 2), optax.MultiSteps(adam(), 2)],
+            ["scan", "cond", "vmap"],
+        ),
         (adam(), "grad"),
     ],
 )
@@ -284,7 +308,14 @@ def test_wrong_options(inner, options, message):
         offload(inner, **options).init(random_tree())
 
 
-@pytest.mark.parametrize("shapes", [{"w": (16, 8)}, {"w": (9, 8), "v": (8, 16), "b": (8,)}, {"w": (1, 8), "v": (8, 16), "b": (8,)}])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"w": (16, 8)},
+        {"w": (9, 8), "v": (8, 16), "b": (8,)},
+        {"w": (1, 8), "v": (8, 16), "b": (8,)},
+    ],
+)
 def test_state_of_other_parameters_names_the_leaf_and_donates_nothing(shapes):
     tx, params = everything(adam()), random_tree()
     state = tx.init(random_tree(shapes=shapes))

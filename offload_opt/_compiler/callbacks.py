@@ -37,7 +37,9 @@ def chain_ordered(graph: Graph) -> Graph:
             last = [token]
         elif _is_ordered(node) and node.bodies:
             inputs[:1] = splice(hints.after, inputs[:1])
-            nodes.append(Node(node.eqn, inputs, node.outputs, tuple(map(chain_ordered, node.bodies))))
+            nodes.append(
+                Node(node.eqn, inputs, node.outputs, tuple(map(chain_ordered, node.bodies)))
+            )
             last = node.outputs or last
         else:
             nodes.append(dataclasses.replace(node, inputs=inputs))
@@ -58,5 +60,7 @@ def _call(node: Node, operands: Sequence[Any], earlier: Sequence[Any]) -> list[A
         return [token]
 
     (token,) = hints.after([np.int32(0)], earlier)
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (token, *(v.aval for v in node.outputs))]
+    types = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (token, *(v.aval for v in node.outputs))
+    ]
     return io_callback(run, types, token, *operands, sharding=eqn.params.get("sharding"))

@@ -139,8 +139,12 @@ class _Emitter:
         if not any(value.shape for value in region.inputs):
             # The partitioner clones a constant call for each result, with the others unsharded.
             operands = list(map(hints.computed, operands))
-        to_host, to_device = host_call.call(region, lambda *xs: host_call.compute(region, xs), operands)
-        for value, x in zip(region.to_device, hints.after(to_device, self.precursors()), strict=True):
+        to_host, to_device = host_call.call(
+            region, lambda *xs: host_call.compute(region, xs), operands
+        )
+        for value, x in zip(
+            region.to_device, hints.after(to_device, self.precursors()), strict=True
+        ):
             self.device[value] = host_call.restore_type(x, value)
         self.host.update(zip(region.to_host, to_host, strict=True))
         replaced = {

@@ -127,7 +127,9 @@ def alternate(
     first_read: dict[Value, int] = {}
     for node in reversed(nodes):
         if is_odd(node) and not any(value in results for value in node.outputs):
-            latest = min((first_read[v] for v in node.outputs if v in first_read), default=level[node])
+            latest = min(
+                (first_read[v] for v in node.outputs if v in first_read), default=level[node]
+            )
             level[node] = latest - (latest % 2 == 0)
         for value in node.inputs:
             first_read[value] = min(level[node], first_read.get(value, level[node]))

@@ -25,7 +25,9 @@ class Task:
     nodes: list[Node] = dataclasses.field(default_factory=list)
 
 
-def cut(graph: Graph, large: int, ready: Mapping[Value, float], host: Collection[Node]) -> list[Task]:
+def cut(
+    graph: Graph, large: int, ready: Mapping[Value, float], host: Collection[Node]
+) -> list[Task]:
     """Tasks in the order they should run. Arrays of `large` elements or more join a lane."""
     junctions = {node for node in graph.nodes if node not in host and _is_junction(node)}
     lane_of = _lanes(graph, large, junctions)

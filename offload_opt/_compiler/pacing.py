@@ -13,7 +13,9 @@ def pace(groups: list[Group], ready: Mapping[Value, float], large: int) -> list[
     small = sorted((v for v in pending if v.size < large), key=pending.__getitem__, reverse=True)
     last_inputs: dict[int, Value] = {}
     for index, group in enumerate(groups):
-        inputs = [v for step in group.steps for v in _inputs(step) if v in pending and v.size >= large]
+        inputs = [
+            v for step in group.steps for v in _inputs(step) if v in pending and v.size >= large
+        ]
         if group.results and inputs:
             last_inputs[index] = max(inputs, key=pending.__getitem__)
 

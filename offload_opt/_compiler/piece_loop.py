@@ -92,7 +92,9 @@ def _hosted_turn(step: Pieces, index: Any, inputs: Arrays, wholes: Arrays) -> Ar
             sliced = [_read(step, x, index) if v in stored else x for v, x in given.items()]
             to_host, to_device = host_call.compute(region, sliced, piece)
             targets = [given[step.buffers[v] or v] for v in region.to_host]
-            return [_write(step, *pair, index) for pair in zip(targets, to_host, strict=True)], to_device
+            return [
+                _write(step, *pair, index) for pair in zip(targets, to_host, strict=True)
+            ], to_device
 
         operands = [
             inputs[v] if v in stored else host_call.outbound(part, v, known[v]) for v in part.inputs

@@ -37,7 +37,9 @@ def _precursor(value: Any, depth: dict[int, int]) -> Any:
         found = _compat.producer(value)
         if found is None or len(found[0].outvars) > 1:
             return None
-        arrays = [x for x in found[1] if getattr(x, "ndim", 0) and jnp.issubdtype(x.dtype, jnp.floating)]
+        arrays = [
+            x for x in found[1] if getattr(x, "ndim", 0) and jnp.issubdtype(x.dtype, jnp.floating)
+        ]
         latest = max(arrays, key=lambda x: depth[id(x)], default=None)
         if latest is None or latest.size != value.size or found[0].primitive.name == "dot_general":
             return latest

@@ -59,7 +59,9 @@ class Sides:
     def steps(self, nodes: Sequence[Node], control: Callable[[Node], Step]) -> list[Step]:
         """`nodes` as alternating stages of device and host work."""
         stages: dict[int, list[Node]] = {}
-        for node, stage in alternate(nodes, self.host.__contains__, set(self.results(nodes))).items():
+        for node, stage in alternate(
+            nodes, self.host.__contains__, set(self.results(nodes))
+        ).items():
             stages.setdefault(stage, []).append(node)
         steps: list[Step] = []
         for stage, members in sorted(stages.items()):

@@ -46,7 +46,7 @@ def run_node(node: Node, operands: list[Any], *, host: bool, piece: Any = None) 
 
 
 def read(known: Mapping[Value, Any], value: Value) -> Any:
-    return known[value] if value in known else value.constant
+    return known.get(value, value.constant)
 
 
 def _run_graph(graph: Graph, args: Sequence[Any], *, host: bool) -> list[Any]:

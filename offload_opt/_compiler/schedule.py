@@ -35,7 +35,7 @@ class Strategy:
 
     choose_streamed: Callable[[Sequence["Workload"]], Sequence[bool]] = lambda w: [False] * len(w)
     control_flow: str = "auto"
-    """"auto", "inside" host regions, or "device", which streams state around it."""
+    """"auto", "inside" host regions, "around" them, or "device", which streams the state."""
     wire_dtype: Any = None
     limits: Limits = Limits()
 
@@ -56,7 +56,7 @@ def schedule(
     """Splits `graph`. `ready` ranks its inputs by when they will exist."""
     times = dict(zip(graph.inputs, ready or [0.0] * len(graph.inputs), strict=True))
     state = {v for v, on_host in zip(graph.inputs, ports.inputs, strict=True) if on_host}
-    if strategy.control_flow == "auto":
+    if strategy.control_flow in ("auto", "around"):
         for node, found in place.control_ports(graph, ports).items():
             state.update(itertools.compress(node.outputs, found.outputs))
         graph = rewrite.sink_into_branches(graph, state)
@@ -73,13 +73,17 @@ def schedule(
     tasks = lanes.cut(graph, large, times, host)
     hosted = [task for task in tasks if not host.isdisjoint(task.nodes)]
     choices = strategy.choose_streamed([_workload(task.nodes, sides) for task in hosted])
-    streamed = {n for task, chosen in zip(hosted, choices, strict=True) if chosen for n in task.nodes}
+    streamed = {
+        n for task, chosen in zip(hosted, choices, strict=True) if chosen for n in task.nodes
+    }
     sides = Sides(graph, ports, split, host - streamed, strategy.wire_dtype)
     groups = _Grouper(sides, strategy, tasks).groups()
     return Program(graph, ports, pacing.pace(list(groups), times, large))
 
 
 def _goes_inside(node: Node, strategy: Strategy) -> bool:
+    if strategy.control_flow == "around":
+        return False
     if strategy.control_flow == "auto":
         # Around regions, a loop would cross the link on every turn; a cond can skip the trip.
         return node.name != "cond" and not rules.obstacle_to_host(node, may_be_sharded=True)
@@ -133,10 +137,16 @@ class _Grouper:
             filled = {True: 0, False: 0}
             for task in tasks:
                 if task not in self.sizes or task.lane < 0:
-                    yield self._group([task]) if task in self.sizes else Group(self._steps(task.nodes), [])
+                    yield (
+                        self._group([task])
+                        if task in self.sizes
+                        else Group(self._steps(task.nodes), [])
+                    )
                     continue
                 hosted = self._is_hosted(task.nodes)
-                if filled[hosted] and filled[hosted] + self.sizes[task] > self._capacity(task.nodes):
+                if filled[hosted] and filled[hosted] + self.sizes[task] > self._capacity(
+                    task.nodes
+                ):
                     yield self._group(batches[hosted])
                     batches[hosted], filled[hosted] = [], 0
                 batches[hosted].append(task)
@@ -163,12 +173,18 @@ class _Grouper:
 
     def _control(self, node: Node) -> Control:
         ports = self.sides.split[node]
+        # The GPU compiler can abort on a loop in a region in a branch.
+        strategy = (
+            dataclasses.replace(self.strategy, control_flow="around")
+            if node.name == "cond"
+            else self.strategy
+        )
         bodies = []
         for body, positions in zip(node.bodies, control_flow.operand_positions(node), strict=True):
             is_predicate = node.name == "while" and body is node.bodies[0]
             outputs = [False] if is_predicate else ports.outputs
             inner = Ports([ports.inputs[position] for position in positions], outputs)
-            bodies.append(schedule(body, inner, self.strategy))
+            bodies.append(schedule(body, inner, strategy))
         return Control(node, ports, bodies)
 
     def _pieces(self, run: list[Node]) -> Pieces | None:

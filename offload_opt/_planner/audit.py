@@ -73,7 +73,9 @@ def audit(compiled: Any, *, min_size: int = 65_536) -> Audit:
 
 def code_findings(module: hlo.Module) -> Iterator[Finding]:
     if copied := [array for _, array, in_place in module.host_parameters() if not in_place]:
-        yield _not_in_place(f"{len(copied)} host arguments, {format_bytes(sum(a.nbytes for a in copied))},")
+        yield _not_in_place(
+            f"{len(copied)} host arguments, {format_bytes(sum(a.nbytes for a in copied))},"
+        )
     if found := module.host_collectives():
         yield Finding(
             "host_collective",
@@ -98,7 +100,10 @@ def _not_in_place(what: str) -> Finding:
 
 def _signature_findings(compiled: Any, min_size: int, module: hlo.Module) -> Iterator[Finding]:
     arguments = _with_shardings(compiled.args_info, compiled.input_shardings)
-    sides = (("args", arguments), ("results", _with_shardings(compiled.out_info, compiled.output_shardings)))
+    sides = (
+        ("args", arguments),
+        ("results", _with_shardings(compiled.out_info, compiled.output_shardings)),
+    )
     for root, leaves in sides:
         names = [
             label(root, path[root == "args" :])

@@ -43,9 +43,13 @@ def run(fn: Callable[..., Any], *args: Any, timeout: float) -> Any:
                 check=False,
             )
         except subprocess.TimeoutExpired:
-            raise CompilerFailure(f"The compiler did not finish in {timeout:g} s. Raise the timeout.") from None
+            raise CompilerFailure(
+                f"The compiler did not finish in {timeout:g} s. Raise the timeout."
+            ) from None
         if not reply.exists():
-            raise CompilerFailure(f"The compiler stopped with status {done.returncode}: {_cause(done.stderr)}")
+            raise CompilerFailure(
+                f"The compiler stopped with status {done.returncode}: {_cause(done.stderr)}"
+            )
         failed, result = pickle.loads(reply.read_bytes())
     if failed:
         raise result

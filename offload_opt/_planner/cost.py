@@ -26,8 +26,16 @@ def matmul_flops(jaxpr: Any) -> float:
 
 
 def step_seconds(
-    chip: Chip, rates: Rates, *, flops: float, device_bytes: float, link_bytes: float, host_bytes: float
+    chip: Chip,
+    rates: Rates,
+    *,
+    flops: float,
+    device_bytes: float,
+    link_bytes: float,
+    host_bytes: float,
 ) -> float:
     """Every figure is for one device. The terms add: the model counts on no overlap."""
-    on_device = flops / (chip.teraflops * 1e12 * MATMUL_EFFICIENCY) + device_bytes / (chip.bandwidth * 1e9)
+    on_device = flops / (chip.teraflops * 1e12 * MATMUL_EFFICIENCY) + device_bytes / (
+        chip.bandwidth * 1e9
+    )
     return on_device + rates.link_seconds(link_bytes) + rates.host_seconds(host_bytes)

@@ -26,7 +26,15 @@ class Unfit(RuntimeError):
 
 def examine() -> Iterator[str]:
     """Lines of the report, as they become known."""
-    packages = ("offload-opt", "jax", "jaxlib", "optax", "libtpu", "jax-cuda13-plugin", "jax-cuda12-plugin")
+    packages = (
+        "offload-opt",
+        "jax",
+        "jaxlib",
+        "optax",
+        "libtpu",
+        "jax-cuda13-plugin",
+        "jax-cuda12-plugin",
+    )
     yield "versions: " + ", ".join(filter(None, map(_version, packages)))
     device, settings = jax.local_devices()[0], []
     yield f"devices: {jax.local_device_count()} x {device.device_kind} ({device.platform})"
@@ -38,17 +46,25 @@ def examine() -> Iterator[str]:
     if pool < 0.8 * ram < math.inf:
         settings.append(f"export {_capacity.POOL_VARIABLE}={int(0.8 * ram / GIB)}")
 
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    cores = (
+        os.sched_getaffinity(0)
+        if hasattr(os, "sched_getaffinity")
+        else set(range(os.cpu_count() or 1))
+    )
     nodes = _numa_nodes(cores)
     yield f"cores: {len(cores)} usable of {os.cpu_count()}, on NUMA nodes {nodes or 'unknown'}"
     if len(nodes) > 1:
-        settings.append("numactl --cpunodebind=N --membind=N python ...  # one process for each NUMA node N, with its own devices")
+        settings.append(
+            "numactl --cpunodebind=N --membind=N python ...  # one process for each NUMA node N, with its own devices"
+        )
 
     _check_parity()
     yield "parity: matches plain optax in both modes, with NaN and infinite gradients"
 
     link = measure.link_rate(_ELEMENTS)
-    yield f"link bandwidth: {link:.1f} GB/s" + " (a copy within RAM: the CPU has no link)" * (device.platform == "cpu")
+    yield f"link bandwidth: {link:.1f} GB/s" + " (a copy within RAM: the CPU has no link)" * (
+        device.platform == "cpu"
+    )
     host = measure.host_rate(_ELEMENTS, link)
     yield f"host bandwidth: {measure.memory_rate(_ELEMENTS):.1f} GB/s scaling an array, {host:.1f} GB/s in Adam"
     rates = _rates.Rates(link, host, jax.local_device_count())
@@ -68,7 +84,11 @@ def _version(package: str) -> str | None:
 
 
 def _numa_nodes(cores: set[int]) -> list[int]:
-    links = (p for core in cores for p in pathlib.Path(f"/sys/devices/system/cpu/cpu{core}").glob("node[0-9]*"))
+    links = (
+        p
+        for core in cores
+        for p in pathlib.Path(f"/sys/devices/system/cpu/cpu{core}").glob("node[0-9]*")
+    )
     return sorted({int(link.name.removeprefix("node")) for link in links})
 
 
@@ -80,5 +100,9 @@ def _check_parity() -> None:
             tx = offload(inner, mode=mode, min_size=0)
             got = tx.update(grads, tx.init(grads), grads)
             for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-                if not np.allclose(np.asarray(a), np.asarray(b), rtol=1e-4, atol=1e-7, equal_nan=True):
-                    raise Unfit(f'parity: mode="{mode}" differs from plain optax here. Do not train with it.')
+                if not np.allclose(
+                    np.asarray(a), np.asarray(b), rtol=1e-4, atol=1e-7, equal_nan=True
+                ):
+                    raise Unfit(
+                        f'parity: mode="{mode}" differs from plain optax here. Do not train with it.'
+                    )

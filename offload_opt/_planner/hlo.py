@@ -87,7 +87,9 @@ class Module:
             yield from self.computations[name].values()
 
     def host_collectives(self) -> list[Instruction]:
-        return [i for i in self.host_code() if _COLLECTIVE.match(i.op) or "MegaScale" in i.attributes]
+        return [
+            i for i in self.host_code() if _COLLECTIVE.match(i.op) or "MegaScale" in i.attributes
+        ]
 
     def host_custom_calls(self) -> list[Instruction]:
         """Calls from host code to anything but more host code."""
@@ -142,7 +144,9 @@ class Module:
 
     def branch_link_bytes(self) -> list[list[int]]:
         """For each conditional in device code, what each of its branches moves."""
-        device_code = (c for name, c in self.computations.items() if name not in self.host_computations)
+        device_code = (
+            c for name, c in self.computations.items() if name not in self.host_computations
+        )
         conditionals = (i for c in device_code for i in c.values() if i.op == "conditional")
         return [list(map(self.link_bytes, i.branches)) for i in conditionals]
 

@@ -59,19 +59,33 @@ def estimate(job: Job, strategy: str) -> Estimate:
             return job.fn(tx, params, state, *batch)
         return tx.apply(jax.grad(job.fn)(params, *batch), state, params)
 
-    with _observer.observing() as observer, jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
+    with (
+        _observer.observing() as observer,
+        jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh),
+    ):
         flops = cost.matmul_flops(jax.make_jaxpr(step)(params, state, batch))
     moved = traffic.total(observer.programs, chip.platform)
-    on_host = sum(_capacity.shard_bytes(x) for x in jax.tree.leaves(state) if x.sharding.memory_kind == HOST_KIND)
+    on_host = sum(
+        _capacity.shard_bytes(x)
+        for x in jax.tree.leaves(state)
+        if x.sharding.memory_kind == HOST_KIND
+    )
     resident = sum(map(_capacity.shard_bytes, jax.tree.leaves((params, state)))) - on_host
     touched = resident + sum(map(_capacity.shard_bytes, jax.tree.leaves(params)))
 
     seconds = cost.step_seconds(
-        chip, rates, flops=flops / devices, device_bytes=2 * touched, link_bytes=moved.link / devices, host_bytes=moved.host_memory / devices
+        chip,
+        rates,
+        flops=flops / devices,
+        device_bytes=2 * touched,
+        link_bytes=moved.link / devices,
+        host_bytes=moved.host_memory / devices,
     )
     figures = ("device_peak", "host_peak", "link_bytes")
     sources = dict.fromkeys((*figures, "step_seconds"), "modelled")
-    modelled = Estimate(strategy, False, resident, on_host * sharing, moved.link // devices, seconds, sources)
+    modelled = Estimate(
+        strategy, False, resident, on_host * sharing, moved.link // devices, seconds, sources
+    )
     if resident > chip.memory:
         return modelled  # The arguments alone are too large, and a TPU takes minutes to say so.
     try:
@@ -81,7 +95,11 @@ def estimate(job: Job, strategy: str) -> Estimate:
     except jax.errors.JaxRuntimeError as error:
         if not is_refusal(error):
             raise
-        return dataclasses.replace(modelled, device_peak=bytes_refused(error), sources=sources | {"device_peak": "compiler"})
+        return dataclasses.replace(
+            modelled,
+            device_peak=bytes_refused(error),
+            sources=sources | {"device_peak": "compiler"},
+        )
     return dataclasses.replace(
         modelled,
         fits=compiled.device_peak <= chip.memory,
@@ -95,13 +113,19 @@ def estimate(job: Job, strategy: str) -> Estimate:
 def _options_for(options: Options, strategy: str) -> Options:
     if strategy == "resident":
         return dataclasses.replace(options, select=False, wire_dtype=None)
-    return dataclasses.replace(options, mode=strategy, wire_dtype=options.wire_dtype if strategy == "host" else None)
+    return dataclasses.replace(
+        options, mode=strategy, wire_dtype=options.wire_dtype if strategy == "host" else None
+    )
 
 
 def _on(target: Target, leaf: Leaf, *, largest_axis: bool) -> jax.ShapeDtypeStruct:
     """Unless it has a spec, a parameter is split on its largest axis and a batch on its first."""
     count, names = target.mesh.size, tuple(target.mesh.axis_names)
-    axes = sorted(range(len(leaf.shape)), key=lambda a: -leaf.shape[a]) if largest_axis else range(len(leaf.shape))[:1]
+    axes = (
+        sorted(range(len(leaf.shape)), key=lambda a: -leaf.shape[a])
+        if largest_axis
+        else range(len(leaf.shape))[:1]
+    )
     axis = next((a for a in axes if count > 1 and leaf.shape[a] % count == 0), None)
     default = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, names)
     return target.abstract(leaf, default if leaf.spec is None else leaf.spec)

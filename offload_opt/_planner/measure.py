@@ -37,13 +37,23 @@ def link_rate(elements: int) -> float:
     """GB/s, as the mean of one trip to the device and one back."""
     fetch = jax.jit(lambda x: jax.device_put(x, _compat.DEVICE))
     store = jax.jit(lambda x: jax.device_put(x, _compat.HOST))
-    return 8 * elements / best_seconds(lambda x: store(fetch(x)), _ones(elements, _compat.HOST_KIND)) / 1e9
+    return (
+        8
+        * elements
+        / best_seconds(lambda x: store(fetch(x)), _ones(elements, _compat.HOST_KIND))
+        / 1e9
+    )
 
 
 def memory_rate(elements: int) -> float:
     """GB/s of host code that only scales an array in place: the most that any can reach."""
     scale = _donation.jit(on_host(lambda _, s: (None, 0.999 * s)), donate_argnums=1)
-    return 8 * elements / best_seconds(lambda s: scale(None, s)[1], _ones(elements, _compat.HOST_KIND)) / 1e9
+    return (
+        8
+        * elements
+        / best_seconds(lambda s: scale(None, s)[1], _ones(elements, _compat.HOST_KIND))
+        / 1e9
+    )
 
 
 def adam_seconds(elements: int, repeats: int = 5) -> tuple[float, int, int]:

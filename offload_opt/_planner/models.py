@@ -12,7 +12,15 @@ import jax.numpy as jnp
 import optax
 
 _CONFIG_BYTES = 2**20
-LIMITS = {"layers": 1024, "width": 2**16, "hidden": 2**18, "heads": 1024, "kv_heads": 1024, "vocab": 2**21, "positions": 2**21}
+LIMITS = {
+    "layers": 1024,
+    "width": 2**16,
+    "hidden": 2**18,
+    "heads": 1024,
+    "kv_heads": 1024,
+    "vocab": 2**21,
+    "positions": 2**21,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +42,15 @@ class Transformer:
         for name, limit in LIMITS.items():
             value, least = getattr(self, name), int(name != "positions")
             if type(value) is not int or not least <= value <= limit:
-                raise ValueError(f"{name} must be a whole number from {least} to {limit:,}, not {value!r:.40}.")
+                raise ValueError(
+                    f"{name} must be a whole number from {least} to {limit:,}, not {value!r:.40}."
+                )
         if self.width % self.heads or self.heads % self.kv_heads:
             raise ValueError("heads must divide width, and kv_heads must divide heads.")
         if self.size > 2 * 10**12:
-            raise ValueError(f"That is {self.size:.1e} parameters. The most that can be planned is 2e12.")
+            raise ValueError(
+                f"That is {self.size:.1e} parameters. The most that can be planned is 2e12."
+            )
 
     @property
     def size(self) -> int:
@@ -56,7 +68,9 @@ class Transformer:
         def arrays(shapes: dict[str, Any], *lead: int) -> dict[str, Any]:
             return {k: jax.ShapeDtypeStruct((*lead, *s), dtype) for k, s in shapes.items()}
 
-        layers = arrays(layer, self.layers) if stacked else [arrays(layer) for _ in range(self.layers)]
+        layers = (
+            arrays(layer, self.layers) if stacked else [arrays(layer) for _ in range(self.layers)]
+        )
         return arrays(outer) | {"layers": layers}
 
     def loss(self, params: Any, tokens: jax.Array, remat: bool = True) -> jax.Array:
@@ -71,14 +85,20 @@ class Transformer:
             x, _ = jax.lax.scan(lambda x, weights: (layer(x, weights), None), x, params["layers"])
         logits = _norm(x, params["norm"]) @ params.get("head", params["embed"]).T
         following = jnp.roll(tokens, -1, axis=1)
-        return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), following).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(
+            logits.astype(jnp.float32), following
+        ).mean()
 
     def _layer(self, x: jax.Array, w: dict[str, jax.Array]) -> jax.Array:
         y = _norm(x, w["norms"][0])
-        q, k, v = ((y @ w[name]).reshape(*x.shape[:2], -1, self.width // self.heads) for name in "qkv")
+        q, k, v = (
+            (y @ w[name]).reshape(*x.shape[:2], -1, self.width // self.heads) for name in "qkv"
+        )
         x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ w["out"]
         y = _norm(x, w["norms"][1])
-        hidden = jax.nn.silu(y @ w["gate"]) * (y @ w["up"]) if self.gated else jax.nn.gelu(y @ w["up"])
+        hidden = (
+            jax.nn.silu(y @ w["gate"]) * (y @ w["up"]) if self.gated else jax.nn.gelu(y @ w["up"])
+        )
         return x + hidden @ w["down"]
 
 
@@ -115,7 +135,9 @@ def find(name: str) -> Transformer:
     path = pathlib.Path(name).expanduser()
     path = path / "config.json" if path.is_dir() else path
     if not path.is_file():
-        raise ValueError(f"Unknown model {name!r}. Give the path of a config.json, or one of {', '.join(PRESETS)}.")
+        raise ValueError(
+            f"Unknown model {name!r}. Give the path of a config.json, or one of {', '.join(PRESETS)}."
+        )
     if path.stat().st_size > _CONFIG_BYTES:
         raise ValueError(f"{path} is larger than 1 MiB, so it is not a model's config.json.")
     try:
@@ -130,19 +152,28 @@ def _from_config(config: Any) -> Transformer:
     if not isinstance(config, dict):
         raise ValueError("it must hold one JSON object.")
     if any(config.get(key) for key in ("num_local_experts", "num_experts", "n_routed_experts")):
-        raise ValueError("mixtures of experts have no preset shape. Plan your own loss with --step.")
+        raise ValueError(
+            "mixtures of experts have no preset shape. Plan your own loss with --step."
+        )
 
     def number(meaning: str, *keys: str, default: int | None = None) -> int:
         key = next((key for key in keys if config.get(key) is not None), None)
         if key is None and default is None:
-            raise ValueError(f"it has no {' or '.join(keys)}. GPT-2 and Llama configurations are known.")
+            raise ValueError(
+                f"it has no {' or '.join(keys)}. GPT-2 and Llama configurations are known."
+            )
         value = default if key is None else config[key]
         if type(value) is not int or not 1 <= value <= LIMITS[meaning]:
-            raise ValueError(f"{key or meaning} must be a whole number from 1 to {LIMITS[meaning]:,}, not {value!r:.40}.")
+            raise ValueError(
+                f"{key or meaning} must be a whole number from 1 to {LIMITS[meaning]:,}, not {value!r:.40}."
+            )
         return value
 
     gated = "n_embd" not in config
-    width, heads = number("width", "n_embd", "hidden_size"), number("heads", "n_head", "num_attention_heads")
+    width, heads = (
+        number("width", "n_embd", "hidden_size"),
+        number("heads", "n_head", "num_attention_heads"),
+    )
     return Transformer(
         layers=number("layers", "n_layer", "num_hidden_layers"),
         width=width,

@@ -48,7 +48,9 @@ def plan(
     """
     task = prepare(fn, params, optimizer, batch, target, devices, mesh, is_step)
     with concurrent.futures.ThreadPoolExecutor(min(len(STRATEGIES), os.cpu_count() or 1)) as pool:
-        estimates = pool.map(lambda strategy: estimate(task, strategy, timeout, progress), STRATEGIES)
+        estimates = pool.map(
+            lambda strategy: estimate(task, strategy, timeout, progress), STRATEGIES
+        )
         return assemble(task, tuple(estimates))
 
 
@@ -68,24 +70,35 @@ def prepare(
         raise TypeError(f"plan needs a loss or a step function first, not {type(fn).__name__}.")
     _checks.require_optimizer(optimizer, "plan")
     axes = dict(getattr(mesh, "shape", mesh) or {"data": 1 if devices is None else devices})
-    if not all(type(n) is int and n > 0 for n in axes.values()) or math.prod(axes.values()) > _MOST_DEVICES:
+    if (
+        not all(type(n) is int and n > 0 for n in axes.values())
+        or math.prod(axes.values()) > _MOST_DEVICES
+    ):
         raise ValueError(f"The mesh {axes} must have from 1 to {_MOST_DEVICES} devices.")
     if devices not in (None, math.prod(axes.values())):
         raise ValueError(f"The mesh {axes} does not have {devices} devices. Give only one of them.")
     targets.require_compiler(chip)
-    engine = engine_of(optimizer if isinstance(optimizer, OffloadedTransformation) else offload(optimizer))
+    engine = engine_of(
+        optimizer if isinstance(optimizer, OffloadedTransformation) else offload(optimizer)
+    )
     params, batch = jax.tree.map(_leaf, (params, tuple(batch)))
     x64 = jax.config.values["jax_enable_x64"]
-    return job.Job(fn, is_step, params, batch, engine.optimizer, engine.options, chip.name, axes, x64)
+    return job.Job(
+        fn, is_step, params, batch, engine.optimizer, engine.options, chip.name, axes, x64
+    )
 
 
 def _leaf(x: Any) -> job.Leaf:
     if not hasattr(x, "shape"):
-        raise TypeError(f"plan needs arrays or ShapeDtypeStructs, not {x!r:.60}. Close over it instead.")
+        raise TypeError(
+            f"plan needs arrays or ShapeDtypeStructs, not {x!r:.60}. Close over it instead."
+        )
     return job.Leaf(tuple(x.shape), x.dtype, getattr(getattr(x, "sharding", None), "spec", None))
 
 
-def estimate(task: job.Job, strategy: str, timeout: float, progress: Callable[[str], None] | None) -> Estimate:
+def estimate(
+    task: job.Job, strategy: str, timeout: float, progress: Callable[[str], None] | None
+) -> Estimate:
     say = progress or (lambda _: None)
     say(f"Compiling {strategy} for {task.target}")
     try:
@@ -99,4 +112,10 @@ def estimate(task: job.Job, strategy: str, timeout: float, progress: Callable[[s
 def assemble(task: job.Job, estimates: tuple[Estimate, ...]) -> Plan:
     master = task.options.master_dtype
     keywords = "" if master is None else f', master_dtype="{master}"'
-    return Plan(task.target, math.prod(task.axes.values()), _hardware.find(task.target).memory, estimates, keywords)
+    return Plan(
+        task.target,
+        math.prod(task.axes.values()),
+        _hardware.find(task.target).memory,
+        estimates,
+        keywords,
+    )

@@ -66,7 +66,15 @@ class Plan:
         return fields | {"recommended": self.recommended, "code": self.code}
 
     def __repr__(self) -> str:
-        header = ("strategy", "fits", "device peak", f"of {format_bytes(self.capacity)}", "host peak", "link a step", "step")
+        header = (
+            "strategy",
+            "fits",
+            "device peak",
+            f"of {format_bytes(self.capacity)}",
+            "host peak",
+            "link a step",
+            "step",
+        )
         lines = [
             f"{self.devices} x {self.target}. Figures with ~ are modelled; the compiler gave the rest.",
             format_table([header, *map(self._row, self.strategies)]),
@@ -81,10 +89,26 @@ class Plan:
     def _row(self, e: Estimate) -> tuple[str, ...]:
         def size(name: str) -> str:
             value = getattr(e, name)
-            return "-" if value is None else "~" * (e.sources[name] == "modelled") + format_bytes(value)
+            return (
+                "-"
+                if value is None
+                else "~" * (e.sources[name] == "modelled") + format_bytes(value)
+            )
 
         share = (e.device_peak or 0) / self.capacity
-        bar = f"[{'#' * min(round(_BAR * share), _BAR):.<{_BAR}}] {share:.0%}" if e.device_peak else ""
+        bar = (
+            f"[{'#' * min(round(_BAR * share), _BAR):.<{_BAR}}] {share:.0%}"
+            if e.device_peak
+            else ""
+        )
         fits = {True: "yes", False: "no", None: "unknown"}[e.fits]
         seconds = "-" if e.step_seconds is None else f"~{e.step_seconds:.3g} s"
-        return e.strategy, fits, size("device_peak"), bar, size("host_peak"), size("link_bytes"), seconds
+        return (
+            e.strategy,
+            fits,
+            size("device_peak"),
+            bar,
+            size("host_peak"),
+            size("link_bytes"),
+            seconds,
+        )

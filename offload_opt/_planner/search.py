@@ -7,7 +7,9 @@ from offload_opt._planner.report import Estimate
 _TOLERANCE = 0.03
 
 
-def largest(measure: Callable[[int], Estimate], start: int, limit: int, capacity: int) -> tuple[int, Estimate]:
+def largest(
+    measure: Callable[[int], Estimate], start: int, limit: int, capacity: int
+) -> tuple[int, Estimate]:
     """The largest size up to `limit` that fits, to within 3%, and its estimate. 0 if none does.
 
     Memory is close to linear in the size, so each guess comes from the last two peaks.

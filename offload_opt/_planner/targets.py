@@ -61,7 +61,9 @@ class Executable:
     def of(cls, memory: Any, text: str) -> "Executable":
         def peak(prefix: str) -> int:
             parts = ("argument", "temp", "output", "alias")
-            given, temp, made, reused = (getattr(memory, f"{prefix}{p}_size_in_bytes") for p in parts)
+            given, temp, made, reused = (
+                getattr(memory, f"{prefix}{p}_size_in_bytes") for p in parts
+            )
             return given + temp + made - reused
 
         host = memory.host_argument_size_in_bytes, memory.host_alias_size_in_bytes
@@ -74,14 +76,18 @@ class Executable:
 class Target:
     """Compile-only devices of one kind, on a mesh of named Auto axes."""
 
-    def __init__(self, name: str, axes: Mapping[str, int] | None = None, *, explicit: bool = False) -> None:
+    def __init__(
+        self, name: str, axes: Mapping[str, int] | None = None, *, explicit: bool = False
+    ) -> None:
         self.chip = _hardware.find(name)
         require_compiler(self.chip)
         axes = dict(axes or {"data": 1})
         sizes, count = tuple(axes.values()), math.prod(axes.values())
         types = (AxisType.Explicit if explicit else AxisType.Auto,) * len(axes)
         if self.chip.platform == "tpu":
-            self.devices = topologies.get_topology_desc(_slice_name(self.chip, count), "tpu").devices[:count]
+            self.devices = topologies.get_topology_desc(
+                _slice_name(self.chip, count), "tpu"
+            ).devices[:count]
             self.mesh = Mesh(np.reshape(self.devices, sizes), tuple(axes), axis_types=types)
         else:
             self.devices = topologies.get_topology_desc(
@@ -90,7 +96,9 @@ class Target:
             # These devices list no memories, so a concrete mesh would drop every memory kind.
             self.mesh = AbstractMesh(sizes, tuple(axes), axis_types=types)
 
-    def abstract(self, like: Any, spec: PartitionSpec | None = None, kind: str = DEVICE_KIND) -> Any:
+    def abstract(
+        self, like: Any, spec: PartitionSpec | None = None, kind: str = DEVICE_KIND
+    ) -> Any:
         """An abstract array on this target, replicated unless `spec` says otherwise."""
         sharding = NamedSharding(self.mesh, spec or PartitionSpec(), memory_kind=kind)
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
@@ -110,7 +118,9 @@ class Target:
         module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
         client = self.devices[0].client
         compiled = client.compile(module, xla_client.DeviceList(tuple(self.devices)), options)
-        return Executable.of(compiled.get_compiled_memory_stats(), compiled.hlo_modules()[0].to_string())
+        return Executable.of(
+            compiled.get_compiled_memory_stats(), compiled.hlo_modules()[0].to_string()
+        )
 
 
 def is_refusal(error: Exception) -> bool:
@@ -156,6 +166,8 @@ def _gpu_description(chip: _hardware.Chip) -> str:
         "block_dim_limit_z": 2**16 - 1,
     }
     features = "NONE" if ampere else "ACCELERATED_FEATURES"
-    capability = f"cuda_compute_capability {{ major: {chip.capability} feature_extension: {features} }}"
+    capability = (
+        f"cuda_compute_capability {{ major: {chip.capability} feature_extension: {features} }}"
+    )
     info = " ".join(f"{name}: {value}" for name, value in fields.items())
     return f'gpu_device_info {{ {info} {capability} }} platform_name: "CUDA" device_description_str: "NVIDIA {chip.name}"'

@@ -104,7 +104,9 @@ def test_backward_order_comes_from_the_program_not_the_keys(wrap):
 
     def probe(params):
         grads = jax.tree.map(lambda g: 0.5 * g, jax.grad(wrap(loss))(params))
-        depths = dict(zip(grads, (r.depth for r in readiness.of(list(grads.values()))), strict=True))
+        depths = dict(
+            zip(grads, (r.depth for r in readiness.of(list(grads.values()))), strict=True)
+        )
         assert sorted(depths, key=depths.get) == ["a", "c", "b"]
 
     jax.make_jaxpr(probe)({name: jnp.ones((128, 128)) for name in "abc"})
@@ -128,11 +130,15 @@ def test_pieces_give_the_whole_leafs_result(monkeypatch, hosted, spec, explicit)
     mesh = make_mesh(explicit, data=4)
     for index, flag in enumerate(on_host):
         sharding = args[index].sharding if spec is None else NamedSharding(mesh, spec)
-        args[index] = jax.device_put(args[index], sharding.with_memory_kind(_compat.HOST_KIND if flag else "device"))
+        args[index] = jax.device_put(
+            args[index], sharding.with_memory_kind(_compat.HOST_KIND if flag else "device")
+        )
 
     def pieced(*args):
         limits = Limits(smallest_group=1024, largest_whole_leaf=1024, smallest_piece=2048)
-        program = schedule(trace(fn, args), Ports(on_host, [False, True, True]), Strategy(limits=limits))
+        program = schedule(
+            trace(fn, args), Ports(on_host, [False, True, True]), Strategy(limits=limits)
+        )
         assert any(isinstance(step, Pieces) and step.steps for step in program.steps())
         return emit.emit(program, args)
 

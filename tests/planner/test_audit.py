@@ -18,8 +18,12 @@ CASES = {
     "not donated": (lambda: contenders.ours(ADAM), 1, (0,), {"not_in_place"}),
     "norm on the host": (lambda: contenders.one_region(CLIPPED), 4, (0, 1), {"host_collective"}),
     "transpose on the host": (
-        lambda: contenders.one_region(optax.chain(optax.stateless_with_tree_map(lambda g, _: g + g.T), ADAM)),
-        1, (0, 1), {"host_transpose"},
+        lambda: contenders.one_region(
+            optax.chain(optax.stateless_with_tree_map(lambda g, _: g + g.T), ADAM)
+        ),
+        1,
+        (0, 1),
+        {"host_transpose"},
     ),
 }
 
@@ -28,7 +32,9 @@ def audit_case(name, case):
     make, devices, donated, _ = CASES[case]
     contender, params = make(), abstract_params(Target(name, {"data": devices}), {"w": (512, 512)})
     step = offload_opt.jit(lambda p, s, g: contender.apply(g, s, p), donate_argnums=donated)
-    return offload_opt.audit(step.lower(params, offload_opt.abstract_state(contender.tx, params), params).compile())
+    return offload_opt.audit(
+        step.lower(params, offload_opt.abstract_state(contender.tx, params), params).compile()
+    )
 
 
 @pytest.mark.compiler
@@ -41,7 +47,11 @@ def test_findings(compiler, case):
         with pytest.raises(AssertionError, match=report.findings[0].message[:20]):
             report.check()
     else:
-        assert (report.link_bytes, report.host_calls, report.overlapped_calls) == (8 * 512 * 512 // 4, 1, 0)
+        assert (report.link_bytes, report.host_calls, report.overlapped_calls) == (
+            8 * 512 * 512 // 4,
+            1,
+            0,
+        )
 
 
 def test_on_the_cpu_it_reads_arguments_and_results():

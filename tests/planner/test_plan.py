@@ -33,7 +33,13 @@ def run(capsys, *argv):
 @pytest.mark.slow
 def test_a_model_that_only_fits_offloaded():
     params = [jax.ShapeDtypeStruct((2**14, 2**13), jnp.float32)] * 12
-    plan = offload_opt.plan(lambda p, x: sum(jnp.sum(w * w * x) for w in p), params, optax.adamw(1e-3), jnp.ones(()), target="v5e")
+    plan = offload_opt.plan(
+        lambda p, x: sum(jnp.sum(w * w * x) for w in p),
+        params,
+        optax.adamw(1e-3),
+        jnp.ones(()),
+        target="v5e",
+    )
     resident, stream, host = plan.strategies
     assert (resident.fits, stream.fits, host.fits) == (False, True, True)
     assert resident.device_peak > 17 * GIB
@@ -45,16 +51,34 @@ def test_a_model_that_only_fits_offloaded():
 
 def own_step():
     params = {"w": jax.ShapeDtypeStruct((512, 512), jnp.float32)}
-    return lambda p, x: jnp.sum((x @ p["w"]) ** 2), params, jax.ShapeDtypeStruct((8, 512), jnp.float32)
+    return (
+        lambda p, x: jnp.sum((x @ p["w"]) ** 2),
+        params,
+        jax.ShapeDtypeStruct((8, 512), jnp.float32),
+    )
 
 
 @needs("cuda")
 @pytest.mark.compiler
 @pytest.mark.slow
 def test_json_for_a_users_step_on_a_mesh(capsys):
-    status, out, err = run(capsys, "plan", "--step", f"{__name__}:own_step", "--target", "h100", "--mesh", "a=2,b=2", "--json")
+    status, out, err = run(
+        capsys,
+        "plan",
+        "--step",
+        f"{__name__}:own_step",
+        "--target",
+        "h100",
+        "--mesh",
+        "a=2,b=2",
+        "--json",
+    )
     report = json.loads(out)
-    assert [(row["strategy"], row["fits"]) for row in report["strategies"]] == [("resident", True), ("stream", True), ("host", True)]
+    assert [(row["strategy"], row["fits"]) for row in report["strategies"]] == [
+        ("resident", True),
+        ("stream", True),
+        ("host", True),
+    ]
     assert report["strategies"][2]["link_bytes"] == 8 * 512 * 512 // 4
     assert (status, report["recommended"]) == (0, "resident")
     assert "Compiling host" in err
@@ -62,7 +86,9 @@ def test_json_for_a_users_step_on_a_mesh(capsys):
 
 def compile_small_model(name, devices):
     target, model = targets.Target(name, {"data": devices}), models.gpt2(1, 64, 2, vocab=256)
-    args = jax.tree.map(target.abstract, (model.parameters(), jax.ShapeDtypeStruct((1, 16), jnp.int32)))
+    args = jax.tree.map(
+        target.abstract, (model.parameters(), jax.ShapeDtypeStruct((1, 16), jnp.int32))
+    )
     return target.compile(jax.jit(model.loss).trace(*args)).device_peak
 
 
@@ -73,18 +99,29 @@ def test_every_target_compiles(compiler, name):
     assert compiler(compile_small_model, name, 8) > 0
 
 
-@pytest.mark.parametrize(("fn", "args", "message"), [(os.abort, (), "stopped with status -6"), (time.sleep, (60,), "did not finish")])
+@pytest.mark.parametrize(
+    ("fn", "args", "message"),
+    [(os.abort, (), "stopped with status -6"), (time.sleep, (60,), "did not finish")],
+)
 def test_an_abort_or_a_hang_becomes_a_message(fn, args, message):
     with pytest.raises(child.CompilerFailure, match=message):
         child.run(fn, *args, timeout=1 if args else 120)
 
 
 def test_the_child_is_kept_from_the_metadata_server():
-    assert child.run(lambda: os.environ["TPU_SKIP_MDS_QUERY"] + os.environ["JAX_PLATFORMS"], timeout=120) == "1cpu"
+    assert (
+        child.run(
+            lambda: os.environ["TPU_SKIP_MDS_QUERY"] + os.environ["JAX_PLATFORMS"], timeout=120
+        )
+        == "1cpu"
+    )
 
 
 def test_unknown_targets_and_missing_compilers(capsys, monkeypatch):
-    assert "v5e, v5p, v6e, A100, H100, H200, B200" in run(capsys, "plan", "--model", "gpt2", "--target", "v9")[2]
+    assert (
+        "v5e, v5p, v6e, A100, H100, H200, B200"
+        in run(capsys, "plan", "--model", "gpt2", "--target", "v9")[2]
+    )
     assert "gpt2-xl" in run(capsys, "plan", "--model", "gpt9", "--target", "v5e")[2]
     monkeypatch.setattr(targets, "has_compiler", lambda _: False)
     status, _, err = run(capsys, "plan", "--model", "gpt2", "--target", "B200")
@@ -117,7 +154,10 @@ def test_absurd_config_files(tmp_path, content, message):
         models.find(str(tmp_path / "config.json"))
 
 
-@pytest.mark.parametrize(("name", "billions"), [("gpt2-xl", 1.558), ("llama-7b", 6.74), ("llama-8b", 8.03), ("llama-70b", 70.6)])
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("gpt2-xl", 1.558), ("llama-7b", 6.74), ("llama-8b", 8.03), ("llama-70b", 70.6)],
+)
 def test_presets_have_their_published_sizes(name, billions):
     assert models.PRESETS[name].size == pytest.approx(billions * 1e9, rel=2e-3)
 
@@ -127,7 +167,9 @@ def test_presets_have_their_published_sizes(name, billions):
 def test_search_finds_the_largest(capacity, answer, reports_peak):
     def measure(size):
         peak = 10 + 7 * size
-        return Estimate("host", peak <= capacity, peak if reports_peak or peak <= capacity else None)
+        return Estimate(
+            "host", peak <= capacity, peak if reports_peak or peak <= capacity else None
+        )
 
     assert search.largest(measure, 12, 64, capacity)[0] == answer
 
@@ -136,5 +178,7 @@ def test_search_finds_the_largest(capacity, answer, reports_peak):
 def test_doctor_prints_rates_that_auto_mode_reads(capsys):
     status, out, _ = run(capsys, "doctor")
     assert status == 0
-    assert all(topic in out for topic in ("versions:", "pinned_host: supported", "NUMA", "parity: matches"))
+    assert all(
+        topic in out for topic in ("versions:", "pinned_host: supported", "NUMA", "parity: matches")
+    )
     assert _rates.parse(out.split(f"{_rates.VARIABLE}=")[1].split()[0]).devices == 8

@@ -19,7 +19,14 @@ def load(path, seq_len=4):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(("name", "content"), [("a.txt", "\n" + TEXT + " \n\n"), ("a.txt", TEXT[:-1]), ("a.JSONL", RECORDS.replace("\n", "\n\n"))])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\n" + TEXT + " \n\n"),
+        ("a.txt", TEXT[:-1]),
+        ("a.JSONL", RECORDS.replace("\n", "\n\n")),
+    ],
+)
 def test_saved_any_way(tmp_path, name, content, newline, encoding):
     mark = "\ufeff" * (encoding == "utf-16-be")
     (tmp_path / name).write_bytes((mark + content.replace("\n", newline)).encode(encoding))

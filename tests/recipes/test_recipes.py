@@ -19,7 +19,9 @@ pytestmark = pytest.mark.slow
 
 
 def tiny(out, *args):
-    finetune_gpt2.main(["--model", "tiny", "--steps", "8", "--out", str(out), *SMALL, *map(str, args)])
+    finetune_gpt2.main(
+        ["--model", "tiny", "--steps", "8", "--out", str(out), *SMALL, *map(str, args)]
+    )
     return losses(out)
 
 
@@ -27,18 +29,25 @@ def final_state(out, step):
     import jax
 
     path = out / "checkpoints" / str(step)
-    return ocp.load(path, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), ocp.metadata(path).metadata))
+    return ocp.load(
+        path, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), ocp.metadata(path).metadata)
+    )
 
 
 def test_gpt2_learns_and_matches_no_offload_and_accumulation(tmp_path, capsys):
     offloaded = tiny(tmp_path / "a", "--profile", "--export", tmp_path / "export")
     printed = capsys.readouterr().out
     assert offloaded[-1] < offloaded[0] - 0.5
-    assert all(part in printed for part in ("loss before", "loss after", "Sample: The for", "2.0 MiB on the host"))
+    assert all(
+        part in printed
+        for part in ("loss before", "loss after", "Sample: The for", "2.0 MiB on the host")
+    )
     assert (tmp_path / "a/loss.png").read_bytes().startswith(b"\x89PNG")
     assert list((tmp_path / "a/profile").rglob("*.xplane.pb"))
     assert (tmp_path / "export/model.safetensors").exists()
-    assert tiny(tmp_path / "b", "--no-offload", "--batch", 1, "--accumulate", 2) == pytest.approx(offloaded, rel=1e-4)
+    assert tiny(tmp_path / "b", "--no-offload", "--batch", 1, "--accumulate", 2) == pytest.approx(
+        offloaded, rel=1e-4
+    )
     assert "0.0 MiB on the host" in capsys.readouterr().out
 
 
@@ -81,16 +90,31 @@ def logged(out):
 @pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.exhaustive)])
 def test_stopped_at_random_moments_it_ends_the_same(tmp_path, kills):
     steps, rng = 4 * (kills + 3), random.Random(0)
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
 
     def launch(out, every=1):
-        return start("recipes/linen_train_state.py", "--out", out, "--steps", steps, "--checkpoint-every", every, *SMALL, **cache)
+        return start(
+            "recipes/linen_train_state.py",
+            "--out",
+            out,
+            "--steps",
+            steps,
+            "--checkpoint-every",
+            every,
+            *SMALL,
+            **cache,
+        )
 
     finish(launch(tmp_path / "unbroken", steps))
     out, during_a_save = tmp_path / "broken", 0
     for number, sent in enumerate([signal.SIGKILL] * kills + [signal.SIGTERM, signal.SIGINT]):
         goal, process = logged(out) + 2, launch(out)
-        while process.poll() is None and (logged(out) < goal or (number % 2 and not list(out.glob("checkpoints/*tmp*")))):
+        while process.poll() is None and (
+            logged(out) < goal or (number % 2 and not list(out.glob("checkpoints/*tmp*")))
+        ):
             time.sleep(0.002)
         time.sleep(0 if number % 2 else rng.uniform(0, 0.15))
         process.send_signal(sent)
@@ -104,7 +128,17 @@ def test_stopped_at_random_moments_it_ends_the_same(tmp_path, kills):
 
 
 def test_llama_on_two_processes_matches_one_and_resumes_on_one(tmp_path):
-    common = ["recipes/pretrain_llama.py", "--steps", 4, "--checkpoint-every", 2, "--batch", 4, "--seq-len", 16]
+    common = [
+        "recipes/pretrain_llama.py",
+        "--steps",
+        4,
+        "--checkpoint-every",
+        2,
+        "--batch",
+        4,
+        "--seq-len",
+        16,
+    ]
     finish(start(*common, "--out", tmp_path / "one"))
     cluster = ["--out", tmp_path / "two", "--coordinator", loopback_address(), "--processes", 2]
     for process in [start(*common, *cluster, "--process-id", i, devices=2) for i in range(2)]:

@@ -1,0 +1,88 @@
+"""Host Adam against the memory bandwidth limit, MultiSteps, and the cost model's host term."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import offload_opt
+from benchmarks import pytorch, timing
+from offload_opt import _compat
+from offload_opt._planner import measure
+
+SHAPES = [(2048, 4096)] * 8
+MICRO_STEPS = 8
+
+
+def arrays() -> list[jax.Array]:
+    return [jnp.full(shape, 0.01) for shape in SHAPES]
+
+
+def adam() -> None:
+    tx = offload_opt.offload(optax.scale_by_adam())
+    update = offload_opt.jit(tx.update, donate_argnums=(0, 1))
+    scale = offload_opt.jit(
+        offload_opt.on_host(lambda _, s: (None, jax.tree.map(lambda x: 0.999 * x, s))),
+        donate_argnums=1,
+    )
+    calls = {
+        "limit: three arrays scaled in place": timing.looping(
+            lambda s: scale(None, s)[1],
+            offload_opt.jit(offload_opt.on_host(lambda _, s: (None, s)))(
+                None, [arrays() for _ in range(3)]
+            )[1],
+        ),
+        "ours": timing.looping(lambda c: update(*c), (arrays(), tx.init(arrays()))),
+    }
+    times = timing.interleaved(calls | pytorch.contenders(SHAPES), 9)
+    for name, took in times.items():
+        print(
+            f"  {name:38}{took!s:24}{took.median / next(iter(times.values())).median:.2f} x limit"
+        )
+
+
+def multi_steps() -> None:
+    stock = optax.MultiSteps(optax.adamw(1e-3), MICRO_STEPS)
+    # In a chain the object cannot be recognized, so it runs as optax wrote it.
+    optimizers = {"as optax runs it": optax.chain(stock.gradient_transformation()), "ours": stock}
+    grads, calls = arrays(), {}
+    for name, inner in optimizers.items():
+        tx = offload_opt.offload(inner)
+        apply = offload_opt.jit(tx.apply, donate_argnums=(1, 2))
+
+        def cycle(carry: tuple, apply=apply) -> tuple:  # noqa: ANN001
+            for _ in range(MICRO_STEPS):
+                carry = apply(grads, carry[1], carry[0])
+            return carry
+
+        calls[name] = timing.looping(cycle, (arrays(), tx.init(grads)))
+    for name, took in timing.interleaved(calls, 3).items():
+        print(f"  {name:38}{took}")
+
+
+def host_term() -> None:
+    """The rate comes from one size, as `doctor` measures it, and predicts the others."""
+    link = measure.link_rate(2**25)
+    rate = measure.host_rate(2**25, link)
+    for elements in (2**24, 3 * 2**24, 10 * 2**24):
+        seconds, host_bytes, link_bytes = measure.adam_seconds(elements)
+        modelled = (
+            host_bytes / rate / 1e9 + (jax.default_backend() != "cpu") * link_bytes / link / 1e9
+        )
+        print(
+            f"  {elements:>12,} parameters: measured {1e3 * seconds:.1f}, modelled {1e3 * modelled:.1f} ({modelled / seconds - 1:+.0%})"
+        )
+
+
+def main() -> None:
+    _compat.avoid_absent_accelerators(cpu_only=False)
+    print(f"Executed on {timing.machine()}. Milliseconds: median (range).")
+    print("Adam on 67M parameters")
+    adam()
+    print(f"MultiSteps on 67M parameters, a cycle of {MICRO_STEPS} micro-steps")
+    multi_steps()
+    print("The cost model")
+    host_term()
+
+
+if __name__ == "__main__":
+    main()
