@@ -30,7 +30,7 @@ def table(rows: list[dict[str, Any]]) -> str:
     plain = {
         (r["workload"], r["parameters"]): r["seconds"] for r in rows if r["contender"] == "optax"
     }
-    lines = [
+    lines: list[tuple[str, ...]] = [
         (
             "workload",
             "parameters",
@@ -61,7 +61,7 @@ def table(rows: list[dict[str, Any]]) -> str:
                 *sizes,
                 compiled,
             )
-        )  # pyright: ignore
+        )
     return format_table(lines)
 
 
@@ -131,7 +131,10 @@ def main(argv: list[str] | None = None) -> None:
             print(name, file=sys.stderr)
             report["results"] += steps.run(case, rounds)
         (args.out / "results.json").write_text(json.dumps(report, indent=2))
-    heading = f"Executed on {report['machine']}\nLink {limits['link_gb_s']:.1f} GB/s, host memory {limits['host_memory_gb_s']:.1f} GB/s."
+    heading = (
+        f"Executed on {report['machine']}\nLink {limits['link_gb_s']:.1f} GB/s, host memory "
+        f"{limits['host_memory_gb_s']:.1f} GB/s."
+    )
     text = "\n".join(
         [heading, table(report["results"]), *(f"Out of time: {name}" for name in report["skipped"])]
     )

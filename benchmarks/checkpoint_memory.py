@@ -1,4 +1,4 @@
-"""Resident memory while host state is saved and restored, over the size of the state. Linux only."""
+"""Peak memory of a save and of a restore, over the size of the state. Linux only."""
 
 import pathlib
 import shutil
@@ -14,7 +14,7 @@ import offload_opt
 from offload_opt import checkpoint
 from offload_opt._planner import child
 
-LEAF = jax.ShapeDtypeStruct((1024, 2048), jnp.float32)
+LEAF: Any = jax.ShapeDtypeStruct((1024, 2048), jnp.float32)
 
 
 def _status(field: str) -> int:
@@ -33,9 +33,7 @@ def measure(action: str, folder: str, leaves: int, saves: int = 1) -> list[float
     tx, params = offload_opt.offload(optax.adam(1e-3)), [LEAF] * leaves
     target, size = offload_opt.abstract_state(tx, params), 8 * LEAF.size * leaves
     with tempfile.TemporaryDirectory() as scratch:
-        checkpoint.save(
-            f"{scratch}/warm", small := tx.init([jax.ShapeDtypeStruct((256, 256), jnp.float32)])
-        )
+        checkpoint.save(f"{scratch}/warm", small := tx.init([jnp.zeros((256, 256))]))
         checkpoint.restore(f"{scratch}/warm", small)
     if action == "restore":
         base = _status("VmRSS")

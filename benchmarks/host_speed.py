@@ -69,7 +69,8 @@ def host_term() -> None:
             host_bytes / rate / 1e9 + (jax.default_backend() != "cpu") * link_bytes / link / 1e9
         )
         print(
-            f"  {elements:>12,} parameters: measured {1e3 * seconds:.1f}, modelled {1e3 * modelled:.1f} ({modelled / seconds - 1:+.0%})"
+            f"  {elements:>12,} parameters: measured {1e3 * seconds:.1f}, modelled "
+            f"{1e3 * modelled:.1f} ({modelled / seconds - 1:+.0%})"
         )
 
 

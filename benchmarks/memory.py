@@ -25,14 +25,21 @@ def measure(target: str, row: str, options: dict[str, Any]) -> tuple[int | None,
         if not targets.is_refusal(error):
             raise
         return None, f"refused; needs {(targets.bytes_refused(error) or 0) / 2**20:,.0f} MiB"
-    text = f"device {compiled.device_peak / 2**20:6,.0f} MiB  host {compiled.host_peak / 2**20:6,.0f} MiB"
+    text = (
+        f"device {compiled.device_peak / 2**20:6,.0f} MiB  host "
+        f"{compiled.host_peak / 2**20:6,.0f} MiB"
+    )
     if compiled.host_arguments:
         module = hlo.Module(compiled.text)
         calls = module.host_calls()
         hidden = sum(c.link_bytes for c in calls if c.beside_matmul) / max(
             sum(c.link_bytes for c in calls), 1
         )
-        text += f" ({compiled.host_peak / compiled.host_arguments:.2f} x state)  link {module.link_bytes() / 2**20:6,.0f} MiB  {len(calls)} host calls, {hidden:.0%} beside a matmul"
+        text += (
+            f" ({compiled.host_peak / compiled.host_arguments:.2f} x state)  link "
+            f"{module.link_bytes() / 2**20:6,.0f} MiB  {len(calls)} host calls, {hidden:.0%} "
+            "beside a matmul"
+        )
     return compiled.device_peak, text
 
 

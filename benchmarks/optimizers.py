@@ -60,9 +60,9 @@ def factories() -> dict[str, Callable[..., Any]]:
     found: dict[str, Callable[..., Any]] = {"MultiSteps": optax.MultiSteps}
     for prefix, module in (("", optax), ("contrib.", contrib)):
         for name, fn in vars(module).items():
-            if inspect.isfunction(fn) and not name.startswith("_"):
-                if "GradientTransformation" in str(inspect.signature(fn).return_annotation):
-                    found[prefix + name] = fn
+            public = inspect.isfunction(fn) and not name.startswith("_")
+            if public and "GradientTransformation" in str(inspect.signature(fn).return_annotation):
+                found[prefix + name] = fn
     return dict(sorted(found.items()))
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import lax
 
 
 def with_cheap_micro_steps(inner: Any) -> Any:
-    """`inner`, but a `MultiSteps` runs its optimizer only on the micro-step that keeps the result."""
+    """`inner`, but a `MultiSteps` runs its optimizer only on the last micro-step."""
     steps = getattr(inner.update, "__self__", None)
     if type(steps) is not optax.MultiSteps or inner.update != steps.update:
         return inner
@@ -33,7 +33,7 @@ def with_cheap_micro_steps(inner: Any) -> Any:
         is_last = state.mini_step == steps._every_k_schedule(state.gradient_step) - 1
         return lax.cond(is_last, whole_step, accumulate)
 
-    return optax.GradientTransformationExtraArgs(inner.init, update)
+    return optax.GradientTransformationExtraArgs(inner.init, cast(Any, update))
 
 
 def refuse_enclosing_multi_steps() -> None:

@@ -61,7 +61,7 @@ def same_layout(a: Any, b: Any, ndim: int) -> bool:
 def _visible_sharding(x: Any) -> Any:
     if (sharding := _observer.sharding_of(x)) is not None:
         return sharding
-    if isinstance(x, jax.core.Tracer):
+    if isinstance(x, _compat.Tracer):
         typed = jax.typeof(x).sharding
         return typed if typed.mesh.explicit_axes and not typed.mesh.auto_axes else None
     return None

@@ -148,7 +148,10 @@ def _step_job(args: argparse.Namespace) -> job.Job:
     function = getattr(importlib.import_module(module), name, None) if module and name else None
     if not callable(function):
         raise ValueError(f"--step {args.step} names no function. Write it as module:function.")
-    contract = f"{args.step} must take no arguments, and return (loss, params, batch) or (loss, params, batch, optimizer)."
+    contract = (
+        f"{args.step} must take no arguments, and return (loss, params, batch) or (loss, params, "
+        "batch, optimizer)."
+    )
     try:
         parts = function()
     except TypeError as error:
@@ -162,7 +165,7 @@ def _step_job(args: argparse.Namespace) -> job.Job:
 def _plan(args: argparse.Namespace) -> int:
     if args.step and args.largest:
         raise ValueError("--largest needs --model: it cannot resize your own step.")
-    model = None if args.step else models.find(args.model)
+    model: Any = None if args.step else models.find(args.model)
     devices = args.devices or math.prod((args.mesh or {}).values())
     batch = args.batch or devices
     task = _model_job(args, model, batch) if model else _step_job(args)

@@ -21,6 +21,7 @@ HOST = jax.memory.Space.Host
 DEVICE = jax.memory.Space.Device
 HOST_KIND = "pinned_host"
 DEVICE_KIND = "device"
+Tracer = _core.Tracer
 
 _sharding_groups = itertools.count(1 << 20)
 
@@ -66,10 +67,11 @@ def retyped(x: Any) -> Any:
 
     On one device, `make_array_from_callback` and so Orbax give host arrays a device's type.
     """
-    if isinstance(x, _array.ArrayImpl) and x.aval.memory_space != HOST:
-        if x.sharding.memory_kind == HOST_KIND:
-            return x._rewrap_with_aval_and_sharding(x.aval.update(memory_space=HOST), x.sharding)
-    return x
+    if not isinstance(x, _array.ArrayImpl) or x.aval.memory_space == HOST:
+        return x
+    if x.sharding.memory_kind != HOST_KIND:
+        return x
+    return x._rewrap_with_aval_and_sharding(x.aval.update(memory_space=HOST), x.sharding)
 
 
 def abstract_type(like: Any, space: Any) -> Any:

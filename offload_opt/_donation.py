@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from offload_opt import _compat, _observer, _owners, _pairing, _stages
 from offload_opt._arguments import Call, Choice, spread_shardings
@@ -86,7 +86,7 @@ class Jitted:
         except TypeError as error:
             raise ValueError(f"Static arguments must be hashable: {error}") from None
         arguments = known or self._arguments.setdefault(shape, self._describe(call))
-        nested = _compat.is_staging() or any(isinstance(x, jax.core.Tracer) for x in call.leaves)
+        nested = _compat.is_staging() or any(isinstance(x, _compat.Tracer) for x in call.leaves)
         leaves = call.leaves if nested else _committed(call.leaves, arguments)
         signature = tuple(map(_signature, leaves))
         key = (shape, signature, nested, _compat.trace_context())
@@ -107,7 +107,8 @@ class Jitted:
         shardings = spread_shardings(
             prefix, (args, kwargs) if prefix is None else args, "in_shardings"
         )
-        return _Arguments(*([item[i] for item in described] for i in range(3)), shardings)
+        names, paths, donated = ([item[i] for item in described] for i in range(3))
+        return _Arguments(names, paths, donated, shardings)  # pyright: ignore[reportArgumentType]
 
     def _build(
         self, call: Call, leaves: list[Any], arguments: _Arguments, nested: bool
@@ -147,11 +148,10 @@ class Jitted:
                 for (p, _), t, s in zip(results, out_types, out_shardings, strict=True)
             ],
         )
-        donated = [donated[index] for index in pairs]
-        for index, result in zip(donated, pairs.values(), strict=True):
-            # Left to choose a host result's sharding, the TPU compiler copies the result.
-            if out_shardings[result] is None and _is_spread_over_hosts(shardings[index]):
-                out_shardings[result] = shardings[index]
+        pairs = {donated[index]: result for index, result in pairs.items()}
+        if any(s is not None and s.num_devices > 1 for s in shardings):
+            pairs = _pin_shardings(pairs, shardings, in_types, out_types, out_shardings)
+        donated = list(pairs)
         kept = sorted(set(range(len(leaves))) - set(donated))
         order = [*pairs.values(), *sorted(set(range(len(results))) - set(pairs.values()))]
         layout = _stages.Layout(call.structure, structure, donated, kept, order)
@@ -188,9 +188,9 @@ class _Arguments:
 
 def _signature(x: Any) -> Any:
     sharding = _observer.sharding_of(x)
-    return _compat.type_of(x), _placement_key(sharding) if isinstance(
-        sharding, NamedSharding
-    ) else sharding
+    if isinstance(sharding, NamedSharding):
+        sharding = _placement_key(sharding)
+    return _compat.type_of(x), sharding
 
 
 @functools.lru_cache(maxsize=1024)
@@ -202,14 +202,47 @@ def _placement_key(sharding: NamedSharding) -> Any:
     return sharding.mesh, tuple(axes), sharding.memory_kind
 
 
-def _is_spread_over_hosts(sharding: Any) -> bool:
-    return _compat.is_host_sharding(sharding) and sharding.num_devices > 1
+def _pin_shardings(
+    pairs: dict[int, int],
+    shardings: list[Any],
+    in_types: Any,
+    out_types: Any,
+    out_shardings: list[Any],
+) -> dict[int, int]:
+    """Gives each partner its argument's sharding, and drops the pairs that cannot share one.
+
+    Over several devices JAX pairs by the shape of a shard, and leaves a result of unknown
+    sharding to XLA, which may hand it another leaf's buffer and then has to copy it.
+    """
+    if not any(_compat.is_host_sharding(shardings[index]) for index in pairs) and not any(
+        aval.memory_space == _compat.HOST for aval in out_types
+    ):
+        return pairs
+    pinned = {}
+    for index, result in pairs.items():
+        mine, asked, aval = shardings[index], out_shardings[result], in_types[index]
+        if mine is None or aval.sharding.spec != out_types[result].sharding.spec:
+            continue
+        if isinstance(asked, PartitionSpec):
+            asked = NamedSharding(mine.mesh, asked)
+        if asked is None:
+            out_shardings[result] = mine
+        elif getattr(asked, "sharding", asked).shard_shape(aval.shape) != mine.shard_shape(
+            aval.shape
+        ):
+            continue
+        pinned[index] = result
+    return pinned
 
 
 def _buffer_kind(aval: Any, sharding: Any) -> Any:
     kind = getattr(getattr(sharding, "sharding", sharding), "memory_kind", None)
     on_host = aval.memory_space == _compat.HOST if kind is None else kind == _compat.HOST_KIND
     return aval.shape, aval.dtype, on_host
+
+
+def _is_batch(x: Any, donated: bool) -> bool:
+    return not (donated or isinstance(x, jax.Array) or np.ndim(x) == 0)
 
 
 def _committed(leaves: Sequence[Any], arguments: _Arguments) -> list[Any]:
@@ -228,9 +261,8 @@ def _committed(leaves: Sequence[Any], arguments: _Arguments) -> list[Any]:
                 leaves[index] = _compat.typed_struct(x, x.format if x.sharding else sharding)
         elif sharding is None and isinstance(asked, jax.sharding.Sharding):
             leaves[index] = jax.device_put(x, asked)
-        elif sharding is None and asked is None:
-            if isinstance(x, jax.Array) or arguments.donated[index] or np.ndim(x) == 0:
-                loose.append(index)
+        elif sharding is None and asked is None and not _is_batch(x, arguments.donated[index]):
+            loose.append(index)
     if loose:
         bound = [x for x in leaves if isinstance(x, jax.Array) and x.committed]
         if bound:

@@ -40,7 +40,8 @@ def explain(tx: Any, params: Any, **extra: Any) -> Explanation:
     for leaf in state.arrays:
         sizes[_on_host(leaf)] += leaf.size * leaf.dtype.itemsize
     lines = [
-        f"State: {format_bytes(sizes[True])} in pinned_host, {format_bytes(sizes[False])} on the device.",
+        f"State: {format_bytes(sizes[True])} in pinned_host, {format_bytes(sizes[False])} on the "
+        "device.",
         _leaf_table(state),
     ]
     link = None
@@ -98,7 +99,8 @@ def _describe(moved: traffic.Traffic, parameters: int) -> str:
     if moved.host_calls:
         work = ", ".join(sorted(moved.host_work))
         lines.append(
-            f"On the host, because it is elementwise work on state ({moved.host_calls} calls): {work}."
+            f"On the host, because it is elementwise work on state ({moved.host_calls} calls): "
+            f"{work}."
         )
     if moved.device_work:
         work = ", ".join(sorted(moved.device_work))

@@ -49,7 +49,9 @@ def _initial_state(optimizer: Any, options: Options, params: Flat) -> Flat:
     types = traced.types(0)
     eager = not _compat.is_staging() and not any(map(_is_tracer, params.arrays))
     visible = eager or any(_observer.sharding_of(x) is not None for x in params.arrays)
-    shardings = _owners.shardings(types, params) if visible else [None] * len(types.arrays)
+    shardings: list[Any] = (
+        _owners.shardings(types, params) if visible else [None] * len(types.arrays)
+    )
     on_host = _selection.choose(options, types, params, shardings)
     overrides = Overrides.find(options, types, on_host, params)
     if overrides.of_params:
@@ -73,7 +75,7 @@ def _initial_state(optimizer: Any, options: Options, params: Flat) -> Flat:
 
 
 def _is_tracer(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer)
+    return isinstance(x, _compat.Tracer)
 
 
 def _used_parameters(traced: Traced, params: Flat) -> list[Any]:

@@ -1,6 +1,6 @@
 """Master weights: any optimizer, run on a wider copy of low-precision parameters."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ def _map(fn: Any, weights: Any, *others: Any) -> Any:
     return jax.tree.map(fn, weights, *others, is_leaf=lambda x: x is None)
 
 
-def _scramble(bits: jax.Array) -> jax.Array:
+def _scramble(bits: Any) -> Any:
     bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1)
     return (bits ^ (bits >> 13)) * np.uint32(0x7FEB352D)
 
@@ -109,4 +109,4 @@ def with_masters(inner: optax.GradientTransformationExtraArgs, dtype: np.dtype) 
         )
         return updates, MasterState(inner_state, Masters(weights, _fingerprint(weights, applied)))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, cast(Any, update))

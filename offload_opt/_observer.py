@@ -8,8 +8,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-
+from offload_opt import _compat
 from offload_opt._compiler.program import Program
 
 
@@ -47,6 +46,6 @@ def note_sharding(tracer: Any, sharding: Any) -> None:
 
 def sharding_of(x: Any) -> Any:
     """Where an array, an abstract array or a noted tracer is bound to be. None if anywhere."""
-    if isinstance(x, jax.core.Tracer):
+    if isinstance(x, _compat.Tracer):
         return current().shardings.get(id(x), (x, None))[1]
     return getattr(x, "sharding", None) if getattr(x, "committed", True) else None

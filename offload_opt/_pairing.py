@@ -10,7 +10,7 @@ Leaf = tuple[Hashable, Path]
 
 
 def pair(donated: Sequence[Leaf], results: Sequence[Leaf]) -> dict[int, int]:
-    """Positions in `donated` and their partners in `results`; the longest shared path ending wins."""
+    """Positions in `donated` and their partners' in `results`, by longest shared path ending."""
     pairs: dict[int, int] = {}
     free = dict.fromkeys(range(len(results)))
     for length in range(max((len(path) for _, path in donated), default=0), -1, -1):
@@ -20,8 +20,8 @@ def pair(donated: Sequence[Leaf], results: Sequence[Leaf]) -> dict[int, int]:
             if len(path) >= length:
                 waiting[kind, path[len(path) - length :]].append(index)
         for index, (kind, path) in enumerate(donated):
-            if index not in pairs and len(path) >= length:
-                if partners := waiting.get((kind, path[len(path) - length :])):
-                    pairs[index] = partners.popleft()
-                    del free[pairs[index]]
+            partners = waiting.get((kind, path[len(path) - length :]))
+            if partners and index not in pairs and len(path) >= length:
+                pairs[index] = partners.popleft()
+                del free[pairs[index]]
     return dict(sorted(pairs.items()))

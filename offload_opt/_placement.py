@@ -31,7 +31,7 @@ def abstract_state(tx: Any, params: Any) -> Any:
         types.append(state.holding(map(jax.typeof, state.arrays)))
         for x in state.arrays:
             # State that is a parameter itself is placed as any other that follows it.
-            overrides.append(_observer.sharding_of(x) if isinstance(x, jax.core.Tracer) else None)
+            overrides.append(_observer.sharding_of(x) if isinstance(x, _compat.Tracer) else None)
 
     with _observer.observing():
         jax.make_jaxpr(init)(flat.arrays)
@@ -72,11 +72,11 @@ def _is_placed(x: Any, sharding: Sharding) -> bool:
 def put(x: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
     """One leaf, with the sharding and in the memory of `target`."""
     sharding = target.sharding
-    if isinstance(x, jax.core.Tracer):
+    if isinstance(x, _compat.Tracer):
         return host_call.move(x, HOST if sharding.memory_kind == HOST_KIND else DEVICE)
     if _is_placed(x, sharding):
         return _compat.retyped(x)
-    is_key = jax.dtypes.issubdtype(target.dtype, jax.dtypes.extended)
+    is_key = jax.numpy.issubdtype(target.dtype, jax.dtypes.extended)
     if isinstance(x, jax.Array) and (is_key or not x.is_fully_addressable):
         on_device = jax.device_put(to_device(x), sharding.with_memory_kind(DEVICE_KIND))
         return _transfer(sharding)(on_device)
@@ -92,7 +92,7 @@ def snapshot(x: Any) -> Any:
     """A host array's copy, made without the device, that donating `x` will not overwrite."""
     if not (isinstance(x, jax.Array) and x.sharding.memory_kind == HOST_KIND):
         return x
-    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+    if jax.numpy.issubdtype(x.dtype, jax.dtypes.extended):
         return to_device(x)
     # Through NumPy, because the CPU backend cannot device_put a host array that a jit made.
     copies = [
@@ -119,7 +119,7 @@ def to_device(tree: Any) -> Any:
         x = _compat.retyped(x)
         if not (isinstance(x, jax.Array) and host_call.is_on_host(x)):
             return x
-        if isinstance(x, jax.core.Tracer):
+        if isinstance(x, _compat.Tracer):
             return jax.device_put(x, DEVICE)
         return _transfer(x.sharding.with_memory_kind(DEVICE_KIND))(x)
 

@@ -78,7 +78,8 @@ def _selected(select: Any, state: Flat, params: Flat) -> list[bool]:
         return [True] * len(state.arrays)
     raise ValueError(
         "select must be a pytree of booleans that is a prefix of the parameters or of the state, "
-        f"or a function of (path, leaf). Got {select!r:.200} for parameters {params.structure!s:.200}."
+        f"or a function of (path, leaf). Got {select!r:.200} for parameters "
+        f"{params.structure!s:.200}."
     )
 
 

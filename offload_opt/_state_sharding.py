@@ -77,7 +77,8 @@ def _checked(sharding: Any, name: str, shape: tuple[int, ...]) -> NamedSharding:
     if not isinstance(sharding, NamedSharding):
         hint = " Wrap it: NamedSharding(mesh, spec)." if isinstance(sharding, PartitionSpec) else ""
         raise TypeError(
-            f"state_sharding must return a NamedSharding or None, but gave {sharding!r} for {name}.{hint}"
+            f"state_sharding must return a NamedSharding or None, but gave {sharding!r} for "
+            f"{name}.{hint}"
         )
     try:
         sharding.check_compatible_aval(shape)

@@ -192,7 +192,7 @@ def _difference(stored: Any, target: Any) -> str | None:
     for name, x in wanted.items():
         if name not in found:
             return f"it has no {name}"
-        if not (is_array(x) and is_array(found[name])) or jax.dtypes.issubdtype(
+        if not (is_array(x) and is_array(found[name])) or jax.numpy.issubdtype(
             x.dtype, jax.dtypes.extended
         ):
             continue

@@ -1,9 +1,10 @@
-"""Flax Linen: a `TrainState` that steps with `tx.apply`, and shardings that keep state on the host."""
+"""Flax Linen: a `TrainState` that steps with `tx.apply`, and its host shardings."""
 
 from typing import Any, Self
 
 import flax.linen as nn
 import jax
+from flax.linen import spmd
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
@@ -47,7 +48,7 @@ def get_sharding(state: train_state.TrainState, mesh: jax.sharding.Mesh, rules: 
     prefix = (
         nn.get_sharding(rest, mesh)
         if rules is None
-        else nn.logical_to_mesh_sharding(nn.get_partition_spec(rest), mesh, rules)
+        else spmd.logical_to_mesh_sharding(nn.get_partition_spec(rest), mesh, rules)
     )
     structure = jax.tree.structure(rest)
     whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())

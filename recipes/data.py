@@ -134,7 +134,8 @@ class Corpus:
                 raise InputError(f"{name} is empty. Give a file with text in it.")
             if count < 2 * (seq_len + 1):
                 raise InputError(
-                    f"{name} is too short for a batch: it has {count} tokens, and one row to train on "
+                    f"{name} is too short for a batch: it has {count} tokens, and one row to "
+                    "train on "
                     f"and one to hold out need {2 * (seq_len + 1)}. Add text, or lower --seq-len."
                 )
             tokens = np.memmap(file, np.int32, "r")

@@ -158,5 +158,6 @@ def report_memory(params: Any, opt_state: Any) -> None:
 
     say(
         f"Parameters: {megabytes(params, 'device')} on the device. Optimizer state: "
-        f"{megabytes(opt_state, 'pinned_host')} on the host, {megabytes(opt_state, 'device')} on the device."
+        f"{megabytes(opt_state, 'pinned_host')} on the host, {megabytes(opt_state, 'device')} on "
+        "the device."
     )

@@ -55,10 +55,23 @@ def test_programs(program, shape, dtype, mode):
 
 
 LINKS = [
-    "scale_by_adam", "scale_by_rms", "scale_by_belief", "trace", "ema", "clip_by_global_norm", "clip_by_block_rms",
-    "add_decayed_weights", "scale_by_trust_ratio", "scale_by_schedule", "add_noise", "apply_every", "centralize",
-    "masked", "apply_if_finite", "scale_by_novograd",
-]  # fmt: skip
+    "scale_by_adam",
+    "scale_by_rms",
+    "scale_by_belief",
+    "trace",
+    "ema",
+    "clip_by_global_norm",
+    "clip_by_block_rms",
+    "add_decayed_weights",
+    "scale_by_trust_ratio",
+    "scale_by_schedule",
+    "add_noise",
+    "apply_every",
+    "centralize",
+    "masked",
+    "apply_if_finite",
+    "scale_by_novograd",
+]
 
 
 @examples(12)

@@ -191,6 +191,17 @@ def test_place_and_to_device_after_a_step_on_another_mesh():
         offload_opt.place(tx, tx.init({"w": params["w"]}), params)
 
 
+def test_donation_with_only_some_out_shardings():
+    _, params = sharded("fsdp")
+    tx, want = offload(INNER, min_size=0), train(INNER, random_tree(), steps=1)
+    state = tx.init(params)
+    only_state = (None, jax.tree.map(lambda x: x.sharding, state))
+    step = offload_opt.jit(
+        lambda p, s: tx.apply(gradients(p), s, p), donate_argnums=(0, 1), out_shardings=only_state
+    )
+    assert_close(step(params, state), want)
+
+
 def test_state_stays_with_parameters_on_another_device():
     params = jax.device_put(random_tree(), jax.devices()[3])
     state = offload(optax.adam(0.1), min_size=0).init(params)

@@ -109,6 +109,7 @@ def _describe(step: Step) -> str:
         case Control():
             return f"{step.node.name}({' | '.join(map(str, step.bodies))})"
         case Pieces():
-            return f"{step.view[step.axis]} pieces({'; '.join(map(_describe, step.steps or step.nodes))})"
+            inner = "; ".join(map(_describe, step.steps or step.nodes))
+            return f"{step.view[step.axis]} pieces({inner})"
         case Store():
             return "store"

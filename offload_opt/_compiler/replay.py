@@ -21,9 +21,9 @@ def bind(node: Node, operands: Sequence[Any], piece: Any = None) -> list[Any]:
             if params.get(key) is not None:
                 params[key] = getattr(piece, key)
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
-        with eqn.ctx.manager:
-            results = eqn.primitive.bind(*operands, **params)
+    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+    with source, eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
 
 

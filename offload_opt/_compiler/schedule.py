@@ -92,7 +92,8 @@ def _goes_inside(node: Node, strategy: Strategy) -> bool:
     if obstacle:
         warnings.warn(
             f"This {node.name} cannot run inside a host region, because it holds {obstacle}. It "
-            'runs on the device, with regions in its bodies. Pass control_flow="auto" to accept that.',
+            'runs on the device, with regions in its bodies. Pass control_flow="auto" to accept '
+            "that.",
             stacklevel=2,
         )
     return not obstacle

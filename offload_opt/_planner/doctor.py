@@ -42,7 +42,10 @@ def examine() -> Iterator[str]:
     yield "pinned_host: supported"
 
     ram, pool = _capacity.available_ram(), _capacity.pinned_pool(device.platform)
-    yield f"host memory: {_size(ram, 'unknown')} of RAM available; pinned pool limit: {_size(pool, 'none')}"
+    yield (
+        f"host memory: {_size(ram, 'unknown')} of RAM available; pinned pool limit: "
+        f"{_size(pool, 'none')}"
+    )
     if pool < 0.8 * ram < math.inf:
         settings.append(f"export {_capacity.POOL_VARIABLE}={int(0.8 * ram / GIB)}")
 
@@ -55,7 +58,8 @@ def examine() -> Iterator[str]:
     yield f"cores: {len(cores)} usable of {os.cpu_count()}, on NUMA nodes {nodes or 'unknown'}"
     if len(nodes) > 1:
         settings.append(
-            "numactl --cpunodebind=N --membind=N python ...  # one process for each NUMA node N, with its own devices"
+            "numactl --cpunodebind=N --membind=N python ...  # one process for each NUMA node N, "
+            "with its own devices"
         )
 
     _check_parity()
@@ -66,7 +70,10 @@ def examine() -> Iterator[str]:
         device.platform == "cpu"
     )
     host = measure.host_rate(_ELEMENTS, link)
-    yield f"host bandwidth: {measure.memory_rate(_ELEMENTS):.1f} GB/s scaling an array, {host:.1f} GB/s in Adam"
+    yield (
+        f"host bandwidth: {measure.memory_rate(_ELEMENTS):.1f} GB/s scaling an array, {host:.1f} "
+        "GB/s in Adam"
+    )
     rates = _rates.Rates(link, host, jax.local_device_count())
     settings.append(f'export {_rates.VARIABLE}={rates}  # for mode="auto" and plan')
     yield "\nSet, before JAX starts:\n" + "\n".join(f"  {line}" for line in settings)
@@ -104,5 +111,6 @@ def _check_parity() -> None:
                     np.asarray(a), np.asarray(b), rtol=1e-4, atol=1e-7, equal_nan=True
                 ):
                     raise Unfit(
-                        f'parity: mode="{mode}" differs from plain optax here. Do not train with it.'
+                        f'parity: mode="{mode}" differs from plain optax here. Do not train with '
+                        "it."
                     )

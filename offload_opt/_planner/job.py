@@ -82,7 +82,7 @@ def estimate(job: Job, strategy: str) -> Estimate:
         host_bytes=moved.host_memory / devices,
     )
     figures = ("device_peak", "host_peak", "link_bytes")
-    sources = dict.fromkeys((*figures, "step_seconds"), "modelled")
+    sources: dict[str, str] = dict.fromkeys((*figures, "step_seconds"), "modelled")
     modelled = Estimate(
         strategy, False, resident, on_host * sharing, moved.link // devices, seconds, sources
     )

@@ -136,7 +136,8 @@ def find(name: str) -> Transformer:
     path = path / "config.json" if path.is_dir() else path
     if not path.is_file():
         raise ValueError(
-            f"Unknown model {name!r}. Give the path of a config.json, or one of {', '.join(PRESETS)}."
+            f"Unknown model {name!r}. Give the path of a config.json, or one of "
+            f"{', '.join(PRESETS)}."
         )
     if path.stat().st_size > _CONFIG_BYTES:
         raise ValueError(f"{path} is larger than 1 MiB, so it is not a model's config.json.")
@@ -165,7 +166,8 @@ def _from_config(config: Any) -> Transformer:
         value = default if key is None else config[key]
         if type(value) is not int or not 1 <= value <= LIMITS[meaning]:
             raise ValueError(
-                f"{key or meaning} must be a whole number from 1 to {LIMITS[meaning]:,}, not {value!r:.40}."
+                f"{key or meaning} must be a whole number from 1 to {LIMITS[meaning]:,}, not "
+                f"{value!r:.40}."
             )
         return value
 

@@ -76,7 +76,8 @@ class Plan:
             "step",
         )
         lines = [
-            f"{self.devices} x {self.target}. Figures with ~ are modelled; the compiler gave the rest.",
+            f"{self.devices} x {self.target}. Figures with ~ are modelled; the compiler gave the "
+            "rest.",
             format_table([header, *map(self._row, self.strategies)]),
             *(f"{e.strategy}: {printable(e.error)}" for e in self.strategies if e.error),
         ]

@@ -104,7 +104,7 @@ class Target:
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
 
     def compile(self, traced: Any, *, overlap: bool = True) -> Executable:
-        """Compiles `jit(...).trace(...)`. `overlap` is the GPU option that `offload_opt.jit` sets."""
+        """Compiles `jit(...).trace(...)`. `overlap` turns on the GPU's overlap scheduler."""
         if self.chip.platform == "tpu":
             compiled = traced.lower().compile()
             return Executable.of(compiled.memory_analysis(), compiled.as_text())
@@ -170,4 +170,7 @@ def _gpu_description(chip: _hardware.Chip) -> str:
         f"cuda_compute_capability {{ major: {chip.capability} feature_extension: {features} }}"
     )
     info = " ".join(f"{name}: {value}" for name, value in fields.items())
-    return f'gpu_device_info {{ {info} {capability} }} platform_name: "CUDA" device_description_str: "NVIDIA {chip.name}"'
+    return (
+        f'gpu_device_info {{ {info} {capability} }} platform_name: "CUDA" device_description_str: '
+        f'"NVIDIA {chip.name}"'
+    )
