@@ -11,7 +11,7 @@ INSTALLED := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --no-compile -e '.[$(EXTRAS)]' $(PINS)
+	$(BIN)/python -m pip install --no-compile -e '.[$(EXTRAS)]'
 	touch $@
 
 train: $(INSTALLED)

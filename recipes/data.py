@@ -6,9 +6,10 @@ import json
 import pathlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
+from tokenizers import Tokenizer
 
 _CHUNK = 2**16
 _LONGEST_RECORD = 2**24
@@ -27,11 +28,18 @@ def decode_bytes(tokens: Sequence[int]) -> str:
     return bytes(token for token in tokens if token < 256).decode(errors="replace")
 
 
-def codec(tokenizer: Any) -> tuple[Callable[[str], Sequence[int]], Callable[[Sequence[int]], str]]:
-    """The functions from text to tokens and back. With no tokenizer, tokens are bytes."""
+def codec(
+    tokenizer: pathlib.Path | None, vocab: int
+) -> tuple[Callable[[str], Sequence[int]], Callable[[Sequence[int]], str]]:
+    """The functions from text to tokens and back. With no `tokenizer.json`, tokens are bytes."""
     if tokenizer is None:
         return encode_bytes, decode_bytes
-    compiled = tokenizer.compile()
+    try:
+        compiled = Tokenizer.from_str(tokenizer.read_text("utf-8-sig")).compile()
+    except Exception as error:
+        raise InputError(f"Cannot read {tokenizer} as a UTF-8 tokenizer.json: {error}") from None
+    if (size := compiled.get_vocab_size()) > vocab:
+        raise InputError(f"{tokenizer} has {size} tokens, and this model has room for {vocab}.")
     return lambda text: compiled.encode(text).ids, compiled.decode
 
 

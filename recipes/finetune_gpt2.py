@@ -16,7 +16,7 @@ sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent.parent))
 import offload_opt
 from recipes import data, gpt2, loop, options
 
-PROMPT = "The for statement"
+PROMPT = "A function definition is used to"
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -89,14 +89,16 @@ def main(argv: list[str] | None = None) -> None:
         model, tokenizer = gpt2.GPT2(gpt2.Config(), nnx.Rngs(args.seed)), None
     else:
         model, tokenizer = gpt2.load(args.model)
-    encode, decode = data.codec(tokenizer)
+    encode, decode = data.codec(tokenizer, model.config.vocab_size)
     if args.seq_len > model.config.n_positions:
         raise data.InputError(
             f"--seq-len can be at most {model.config.n_positions} for this model."
         )
     corpus = data.Corpus.load(args.text, args.field, encode, args.seq_len, args.out)
 
-    def held_out_loss(params: Any, evaluate: Any = nnx.jit(loss_of)) -> float:  # noqa: B008
+    evaluate = nnx.jit(loss_of)
+
+    def held_out_loss(params: Any) -> float:
         batches = corpus.held_out_batches(4, args.batch)
         return float(np.mean([evaluate(nnx.merge(graph, params), tokens) for tokens in batches]))
 

@@ -12,7 +12,6 @@ from flax import nnx
 from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer
 
 from recipes.data import InputError
 
@@ -108,8 +107,8 @@ def _fetch(name: str, file: str) -> str:
         ) from None
 
 
-def load(name: str) -> tuple[GPT2, Tokenizer]:
-    """A pretrained model, from the Hugging Face Hub or a folder."""
+def load(name: str) -> tuple[GPT2, pathlib.Path]:
+    """A pretrained model and its tokenizer's file, from the Hugging Face Hub or a folder."""
     try:
         settings = json.loads(pathlib.Path(_fetch(name, "config.json")).read_bytes())
         if settings["model_type"] != "gpt2":
@@ -126,12 +125,10 @@ def load(name: str) -> tuple[GPT2, Tokenizer]:
                 param.set_value(jnp.asarray(file.get_tensor(prefix + key), jnp.float32))
     except (KeyError, ValueError, SafetensorError) as error:
         raise InputError(f"{name} is damaged, or is not a GPT-2 model: {error!r}") from None
-    return model, Tokenizer.from_str(
-        pathlib.Path(_fetch(name, "tokenizer.json")).read_text("utf-8-sig")
-    )
+    return model, pathlib.Path(_fetch(name, "tokenizer.json"))
 
 
-def export(model: GPT2, tokenizer: Tokenizer | None, folder: pathlib.Path) -> None:
+def export(model: GPT2, tokenizer: pathlib.Path | None, folder: pathlib.Path) -> None:
     """Writes a folder that `transformers.AutoModelForCausalLM.from_pretrained` loads."""
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {
@@ -150,4 +147,4 @@ def export(model: GPT2, tokenizer: Tokenizer | None, folder: pathlib.Path) -> No
         json.dumps(settings | dataclasses.asdict(model.config), indent=2)
     )
     if tokenizer:
-        tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer.json").write_bytes(tokenizer.read_bytes())

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-from tokenizers import Tokenizer
 
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent.parent))
 
@@ -51,27 +50,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def load_encoder(path: pathlib.Path | None, vocab: int) -> Any:
-    if path is None:
-        return data.encode_bytes
-    text = path.read_text("utf-8-sig", errors="replace")
-    try:
-        tokenizer = Tokenizer.from_str(text)
-    except Exception as error:
-        raise data.InputError(f"{path} is not a tokenizer.json: {error}") from None
-    encode, _ = data.codec(tokenizer)
-
-    def checked(text: str) -> Any:
-        tokens = encode(text)
-        if (largest := max(tokens, default=0)) >= vocab:
-            raise data.InputError(
-                f"{path} gave token {largest}, and this preset has {vocab}. Pick a larger one."
-            )
-        return tokens
-
-    return checked
-
-
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     config = llama.PRESETS[args.preset]
@@ -104,7 +82,7 @@ def main(argv: list[str] | None = None) -> None:
 
     args.out.mkdir(parents=True, exist_ok=True)
     corpus = data.Corpus.load(
-        args.text, args.field, load_encoder(args.tokenizer, config.vocab), args.seq_len, args.out
+        args.text, args.field, data.codec(args.tokenizer, config.vocab)[0], args.seq_len, args.out
     )
     by_row = NamedSharding(mesh, PartitionSpec("data"))
 

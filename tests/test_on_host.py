@@ -93,6 +93,23 @@ def test_callbacks_keep_their_order(capsys):
     assert capsys.readouterr().out == "sum 8.0\n"
 
 
+def test_callbacks_keep_their_order_through_control_flow():
+    seen = []
+
+    def note(name, x):
+        jax.debug.callback(lambda _: seen.append(name), x, ordered=True)
+        return x
+
+    def fn(x, s):
+        s = note("before", jnp.sort(s + x))
+        y = jax.lax.fori_loop(0, 2, lambda _, y: note("inside", y + 1), x)
+        return note("after", x) + y, s
+
+    jax.block_until_ready(offload_opt.on_host(fn)(jnp.ones(4), jnp.ones(4)))
+    jax.effects_barrier()
+    assert seen == ["before", "inside", "inside", "after"]
+
+
 @pytest.mark.parametrize("face", ["on_host", "optimizer"])
 def test_callbacks_run_once_a_shard(capsys, face):
     seen, mesh = [], make_mesh(data=8)

@@ -1,20 +1,26 @@
 """Keeps ordered callbacks in order by data dependence.
 
 JAX orders them with a token, and cannot lower a program that has both a token and host memory.
+Here each callback returns a zero that the next one takes. A barrier would not do: the CPU
+backend drops barriers before it schedules.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from offload_opt._compiler import hints, trace
+from offload_opt._compiler import trace
 from offload_opt._compiler.graph import Graph, Node, Value
 
 _CALLBACKS = ("io_callback", "debug_callback", "debug_print")
+_ZERO = np.int32(0)
+_TOKEN = jax.ShapeDtypeStruct((), jnp.int32)
 
 
 def chain_ordered(graph: Graph) -> Graph:
@@ -23,24 +29,23 @@ def chain_ordered(graph: Graph) -> Graph:
         return graph
     nodes: list[Node] = []
     renamed: dict[Value, Value] = {}
-    last: list[Value] = []
 
-    def splice(fn: Callable[..., Sequence[Any]], inputs: list[Value]) -> list[Value]:
-        jaxpr = jax.make_jaxpr(fn)([v.aval for v in inputs], [v.aval for v in last])
-        return trace.inline(jaxpr, inputs + last, nodes)
+    def splice(fn: Callable[..., Sequence[Any]], *inputs: Value) -> list[Value]:
+        return trace.inline(jax.make_jaxpr(fn)(*(v.aval for v in inputs)), inputs, nodes)
 
+    (token,) = splice(lambda: [_ZERO])
     for node in graph.nodes:
         inputs = [renamed.get(value, value) for value in node.inputs]
         if _is_ordered(node) and node.name in _CALLBACKS:
-            token, *results = splice(lambda xs, earlier, n=node: _call(n, xs, earlier), inputs)
+            token, *results = splice(functools.partial(_call, node), token, *inputs)
             renamed.update(zip(node.outputs, results, strict=True))
-            last = [token]
         elif _is_ordered(node) and node.bodies:
-            inputs[:1] = splice(hints.after, inputs[:1])
-            nodes.append(
-                Node(node.eqn, inputs, node.outputs, tuple(map(chain_ordered, node.bodies)))
-            )
-            last = node.outputs or last
+            if first := _smallest(inputs):
+                (inputs[inputs.index(first)],) = splice(_wait, token, first)
+            bodies = tuple(map(chain_ordered, node.bodies))
+            nodes.append(Node(node.eqn, inputs, node.outputs, bodies))
+            if result := _smallest(node.outputs):
+                (token,) = splice(_token_after, token, result)
         else:
             nodes.append(dataclasses.replace(node, inputs=inputs))
     return Graph(graph.inputs, nodes, [renamed.get(value, value) for value in graph.outputs])
@@ -50,17 +55,27 @@ def _is_ordered(node: Node) -> bool:
     return any(type(effect).__name__.startswith("Ordered") for effect in node.eqn.effects)
 
 
-def _call(node: Node, operands: Sequence[Any], earlier: Sequence[Any]) -> list[Any]:
+def _smallest(values: Sequence[Value]) -> Value | None:
+    plain = (v for v in values if v.size and not jnp.issubdtype(v.aval.dtype, jax.dtypes.extended))
+    return min(plain, key=lambda value: value.size, default=None)
+
+
+def _wait(token: Any, x: Any) -> list[Any]:
+    return [jax.lax.select(token == 0, x, jnp.zeros_like(x))]
+
+
+def _token_after(token: Any, x: Any) -> list[Any]:
+    return [io_callback(lambda *_: _ZERO, _TOKEN, token, x)]
+
+
+def _call(node: Node, token: Any, *operands: Any) -> list[Any]:
     eqn = node.eqn
 
-    def run(token: Any, *arrays: Any) -> list[Any]:
+    def run(_: Any, *arrays: Any) -> list[Any]:
         if node.name == "io_callback":
-            return [token, *eqn.params["callback"](*arrays)]
+            return [_ZERO, *eqn.params["callback"](*arrays)]
         eqn.primitive.impl(*arrays, **eqn.params)
-        return [token]
+        return [_ZERO]
 
-    (token,) = hints.after([np.int32(0)], earlier)
-    types = [
-        jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (token, *(v.aval for v in node.outputs))
-    ]
+    types = [_TOKEN, *(jax.ShapeDtypeStruct(v.shape, v.aval.dtype) for v in node.outputs)]
     return io_callback(run, types, token, *operands, sharding=eqn.params.get("sharding"))

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+pytest.importorskip("tokenizers")
 from recipes import data
 
 LINES = ["Première ligne, with a comma.", "第二行 🙂", "שורה שלישית"]

@@ -40,7 +40,7 @@ def test_gpt2_learns_and_matches_no_offload_and_accumulation(tmp_path, capsys):
     assert offloaded[-1] < offloaded[0] - 0.5
     assert all(
         part in printed
-        for part in ("loss before", "loss after", "Sample: The for", "2.0 MiB on the host")
+        for part in ("loss before", "loss after", "Sample: A function", "2.0 MiB on the host")
     )
     assert (tmp_path / "a/loss.png").read_bytes().startswith(b"\x89PNG")
     assert list((tmp_path / "a/profile").rglob("*.xplane.pb"))
@@ -75,10 +75,9 @@ def test_a_failed_download_names_the_offline_flag(monkeypatch):
 
 def test_exported_weights_load_again(tmp_path):
     from flax import nnx
-    from tokenizers import Tokenizer, models
 
     model = gpt2.GPT2(gpt2.Config(n_embd=16), nnx.Rngs(0))
-    gpt2.export(model, Tokenizer(models.BPE()), tmp_path)
+    gpt2.export(model, None, tmp_path)
     assert_equal(nnx.state(gpt2.load(str(tmp_path))[0]), nnx.state(model))
 
 
