@@ -80,9 +80,6 @@ class _Emitter:
         ranks = [(not jnp.ndim(x), host_call.is_on_host(x)) for x in operands]
         at = ranks.index(min(ranks))
         held = hints.after([operands[at]], [*self.earlier, *also])
-        if self.around.sequels:
-            # XLA drops a barrier's operand that has no other reader, before it merges sequels.
-            held = hints.after(held, self.earlier)
         return [*operands[:at], *held, *operands[at + 1 :]]
 
     def run_group(self, group: Group) -> None:

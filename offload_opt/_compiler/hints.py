@@ -48,7 +48,10 @@ def after(values: Sequence[Any], earlier: Sequence[Any]) -> list[Any]:
     """`values`, which nothing may read until `earlier` exist. Unlike `lax`'s, keeps all types."""
     if not (values and earlier):
         return list(values)
-    return _after_p.bind(*values, *earlier, count=len(values))
+    # XLA drops a barrier's operand that has no other reader, so each gets two.
+    for _ in range(2):
+        values = _after_p.bind(*values, *earlier, count=len(values))
+    return list(values)
 
 
 def opaque(values: Sequence[Any]) -> list[Any]:
