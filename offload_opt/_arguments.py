@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
+from offload_opt import _compat, _observer, _owners
 from offload_opt._flat import Path, label
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -112,3 +114,44 @@ def spread_shardings(prefix: Any, tree: Any, option: str) -> list[Any]:
     except ValueError as error:
         raise ValueError(f"{option} must be a prefix of the pytree it describes: {error}") from None
     return entries
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """An entry for each dynamic leaf."""
+
+    names: list[str]
+    paths: list[Any]
+    donated: list[bool]
+    shardings: list[Any]
+
+
+def _is_batch(x: Any, donated: bool) -> bool:
+    return not (donated or isinstance(x, jax.Array) or np.ndim(x) == 0)
+
+
+def committed(leaves: Sequence[Any], arguments: Arguments) -> list[Any]:
+    """Binds loose arguments to the devices of the others, where the step's results will be.
+
+    The second step then looks like the first, and compiles nothing. NumPy batches stay loose.
+    """
+    leaves = list(map(_compat.retyped, leaves))
+    loose = []
+    for index, (x, asked) in enumerate(zip(leaves, arguments.shardings, strict=True)):
+        sharding = _observer.sharding_of(x)
+        if isinstance(x, jax.ShapeDtypeStruct):
+            if sharding is None and isinstance(asked, jax.sharding.Sharding):
+                sharding = asked
+            if sharding is not None:
+                leaves[index] = _compat.typed_struct(x, x.format if x.sharding else sharding)
+        elif sharding is None and isinstance(asked, jax.sharding.Sharding):
+            leaves[index] = jax.device_put(x, asked)
+        elif sharding is None and asked is None and not _is_batch(x, arguments.donated[index]):
+            loose.append(index)
+    if loose:
+        bound = [x for x in leaves if isinstance(x, jax.Array) and x.committed]
+        if bound:
+            home = _owners.default_sharding(bound)
+            for index in loose:
+                leaves[index] = jax.device_put(leaves[index], home)
+    return leaves

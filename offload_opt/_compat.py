@@ -84,6 +84,13 @@ def type_of(x: Any) -> Any:
     return _core.shaped_abstractify(x)
 
 
+def identity(x: Any) -> Any:
+    """What `jit` specializes on. Quick to compare, since a step's results share these objects."""
+    if isinstance(x, _array.ArrayImpl):
+        return x.aval, x._sharding, x._committed
+    return type(x), type_of(x)
+
+
 def trace_context() -> Any:
     """The settings that JAX keys its own traces on, such as the current mesh and 64-bit mode."""
     return _config.trace_context()
@@ -91,7 +98,7 @@ def trace_context() -> Any:
 
 def is_staging() -> bool:
     """Whether operations are being recorded into a program, not run."""
-    return _core.unsafe_am_i_under_a_jit()
+    return not _core.trace_state_clean() and _core.unsafe_am_i_under_a_jit()
 
 
 def is_batching() -> bool:

@@ -9,15 +9,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
-from offload_opt import _compat, _observer, _owners, _pairing, _stages
-from offload_opt._arguments import Call, Choice, spread_shardings
+from offload_opt import _compat, _observer, _pairing, _stages
+from offload_opt._arguments import Arguments, Call, Choice, committed, spread_shardings
 
 GPU_OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
 
@@ -52,18 +51,39 @@ class Jitted:
         self._in_shardings = options.pop("in_shardings", None)
         self._out_shardings = options.pop("out_shardings", None)
         self._options = options
-        self._arguments: dict[Any, _Arguments] = {}
+        self._arguments: dict[Any, Arguments] = {}
         self._programs: dict[Any, _stages.Reordered] = {}
+        self._last: tuple[Any, _stages.Reordered, dict[int, Any]] | None = None
+        """The last call's key, program and loose arguments. A training loop repeats them."""
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        program, leaves = self._prepare(args, kwargs)
+        call = Call.of(args, kwargs, self._static)
+        key = (
+            call.structure,
+            call.static,
+            _compat.trace_context(),
+            *map(_compat.identity, call.leaves),
+        )
+        if self._last and self._last[0] == key and not _compat.is_staging():
+            _, program, moves = self._last
+            leaves = call.leaves
+            for index, sharding in moves.items():
+                leaves[index] = _compat.retyped(jax.device_put(leaves[index], sharding))
+        else:
+            program, leaves = self._prepare(call)
+            pairs = enumerate(zip(leaves, call.leaves, strict=True))
+            moves = {index: new.sharding for index, (new, old) in pairs if new is not old}
+            concrete = not (
+                _compat.is_staging() or any(isinstance(x, _compat.Tracer) for x in leaves)
+            )
+            self._last = (key, program, moves) if concrete else None
         return program.results(program.jitted(*program.arguments(leaves)))
 
     def trace(self, *args: Any, **kwargs: Any) -> _stages.Traced:
-        program, leaves = self._prepare(args, kwargs)
+        program, leaves = self._prepare(Call.of(args, kwargs, self._static))
         return _stages.Traced(program.jitted.trace(*program.arguments(leaves)), program)
 
     def lower(self, *args: Any, **kwargs: Any) -> _stages.Lowered:
@@ -74,12 +94,12 @@ class Jitted:
 
     def clear_cache(self) -> None:
         self._programs.clear()
+        self._last = None
 
     def _cache_size(self) -> int:
         return len(self._programs)
 
-    def _prepare(self, args: Any, kwargs: Any) -> tuple[_stages.Reordered, list[Any]]:
-        call = Call.of(args, kwargs, self._static)
+    def _prepare(self, call: Call) -> tuple[_stages.Reordered, list[Any]]:
         shape = (call.structure, call.static)
         try:
             known = self._arguments.get(shape)
@@ -87,14 +107,14 @@ class Jitted:
             raise ValueError(f"Static arguments must be hashable: {error}") from None
         arguments = known or self._arguments.setdefault(shape, self._describe(call))
         nested = _compat.is_staging() or any(isinstance(x, _compat.Tracer) for x in call.leaves)
-        leaves = call.leaves if nested else _committed(call.leaves, arguments)
+        leaves = call.leaves if nested else committed(call.leaves, arguments)
         signature = tuple(map(_signature, leaves))
         key = (shape, signature, nested, _compat.trace_context())
         if key not in self._programs:
             self._programs[key] = self._build(call, leaves, arguments, nested)
         return self._programs[key], leaves
 
-    def _describe(self, call: Call) -> _Arguments:
+    def _describe(self, call: Call) -> Arguments:
         described = call.describe(self._fun, self._donated)
         args, kwargs = call.structure.unflatten(call.leaves)
         prefix = (
@@ -108,10 +128,10 @@ class Jitted:
             prefix, (args, kwargs) if prefix is None else args, "in_shardings"
         )
         names, paths, donated = ([item[i] for item in described] for i in range(3))
-        return _Arguments(names, paths, donated, shardings)  # pyright: ignore[reportArgumentType]
+        return Arguments(names, paths, donated, shardings)  # pyright: ignore[reportArgumentType]
 
     def _build(
-        self, call: Call, leaves: list[Any], arguments: _Arguments, nested: bool
+        self, call: Call, leaves: list[Any], arguments: Arguments, nested: bool
     ) -> _stages.Reordered:
         fun, call = self._fun, dataclasses.replace(call, leaves=[])
         shardings = [_observer.sharding_of(x) for x in leaves]
@@ -142,15 +162,18 @@ class Jitted:
         out_shardings = spread_shardings(self._out_shardings, traced.out_info, "out_shardings")
         in_types, out_types = traced.jaxpr.in_avals[-len(leaves) :], traced.jaxpr.out_avals
         pairs = _pairing.pair(
-            [(_buffer_kind(in_types[i], shardings[i]), arguments.paths[i]) for i in donated],
             [
-                (_buffer_kind(t, s), tuple(p))
+                (_pairing.buffer_kind(in_types[i], shardings[i]), arguments.paths[i])
+                for i in donated
+            ],
+            [
+                (_pairing.buffer_kind(t, s), tuple(p))
                 for (p, _), t, s in zip(results, out_types, out_shardings, strict=True)
             ],
         )
         pairs = {donated[index]: result for index, result in pairs.items()}
         if any(s is not None and s.num_devices > 1 for s in shardings):
-            pairs = _pin_shardings(pairs, shardings, in_types, out_types, out_shardings)
+            pairs = _pairing.pin_shardings(pairs, shardings, in_types, out_types, out_shardings)
         donated = list(pairs)
         kept = sorted(set(range(len(leaves))) - set(donated))
         order = [*pairs.values(), *sorted(set(range(len(results))) - set(pairs.values()))]
@@ -176,16 +199,6 @@ class Jitted:
         return _stages.Reordered(**vars(layout), jitted=jax.jit(reordered, **options))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Arguments:
-    """An entry for each dynamic leaf."""
-
-    names: list[str]
-    paths: list[Any]
-    donated: list[bool]
-    shardings: list[Any]
-
-
 def _signature(x: Any) -> Any:
     sharding = _observer.sharding_of(x)
     if isinstance(sharding, NamedSharding):
@@ -200,73 +213,3 @@ def _placement_key(sharding: NamedSharding) -> Any:
     while axes and axes[-1] is None:
         axes.pop()
     return sharding.mesh, tuple(axes), sharding.memory_kind
-
-
-def _pin_shardings(
-    pairs: dict[int, int],
-    shardings: list[Any],
-    in_types: Any,
-    out_types: Any,
-    out_shardings: list[Any],
-) -> dict[int, int]:
-    """Gives each partner its argument's sharding, and drops the pairs that cannot share one.
-
-    Over several devices JAX pairs by the shape of a shard, and leaves a result of unknown
-    sharding to XLA, which may hand it another leaf's buffer and then has to copy it.
-    """
-    if not any(_compat.is_host_sharding(shardings[index]) for index in pairs) and not any(
-        aval.memory_space == _compat.HOST for aval in out_types
-    ):
-        return pairs
-    pinned = {}
-    for index, result in pairs.items():
-        mine, asked, aval = shardings[index], out_shardings[result], in_types[index]
-        if mine is None or aval.sharding.spec != out_types[result].sharding.spec:
-            continue
-        if isinstance(asked, PartitionSpec):
-            asked = NamedSharding(mine.mesh, asked)
-        if asked is None:
-            out_shardings[result] = mine
-        elif getattr(asked, "sharding", asked).shard_shape(aval.shape) != mine.shard_shape(
-            aval.shape
-        ):
-            continue
-        pinned[index] = result
-    return pinned
-
-
-def _buffer_kind(aval: Any, sharding: Any) -> Any:
-    kind = getattr(getattr(sharding, "sharding", sharding), "memory_kind", None)
-    on_host = aval.memory_space == _compat.HOST if kind is None else kind == _compat.HOST_KIND
-    return aval.shape, aval.dtype, on_host
-
-
-def _is_batch(x: Any, donated: bool) -> bool:
-    return not (donated or isinstance(x, jax.Array) or np.ndim(x) == 0)
-
-
-def _committed(leaves: Sequence[Any], arguments: _Arguments) -> list[Any]:
-    """Binds loose arguments to the devices of the others, where the step's results will be.
-
-    The second step then looks like the first, and compiles nothing. NumPy batches stay loose.
-    """
-    leaves = list(map(_compat.retyped, leaves))
-    loose = []
-    for index, (x, asked) in enumerate(zip(leaves, arguments.shardings, strict=True)):
-        sharding = _observer.sharding_of(x)
-        if isinstance(x, jax.ShapeDtypeStruct):
-            if sharding is None and isinstance(asked, jax.sharding.Sharding):
-                sharding = asked
-            if sharding is not None:
-                leaves[index] = _compat.typed_struct(x, x.format if x.sharding else sharding)
-        elif sharding is None and isinstance(asked, jax.sharding.Sharding):
-            leaves[index] = jax.device_put(x, asked)
-        elif sharding is None and asked is None and not _is_batch(x, arguments.donated[index]):
-            loose.append(index)
-    if loose:
-        bound = [x for x in leaves if isinstance(x, jax.Array) and x.committed]
-        if bound:
-            home = _owners.default_sharding(bound)
-            for index in loose:
-                leaves[index] = jax.device_put(leaves[index], home)
-    return leaves

@@ -175,5 +175,7 @@ def _sequels(updates: Flat, params: Flat) -> dict[Value, Callable[[Any], Any]]:
     return {
         value: functools.partial(add_update, by_path[path])
         for path, value in updates.items()
-        if path in by_path and jax.typeof(by_path[path]).shape == value.shape
+        if path in by_path
+        and np.shape(by_path[path]) == value.shape
+        and not host_call.is_on_host(by_path[path])
     }

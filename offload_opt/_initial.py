@@ -9,7 +9,7 @@ import jax
 from offload_opt import _capacity, _compat, _observer, _owners, _selection
 from offload_opt._compiler import hints
 from offload_opt._compiler.graph import readers
-from offload_opt._compiler.schedule import Strategy
+from offload_opt._compiler.strategy import Strategy
 from offload_opt._flat import Flat, label
 from offload_opt._options import Options
 from offload_opt._split import Traced

@@ -8,7 +8,7 @@ import jax
 
 from offload_opt import _capacity, _observer, _split
 from offload_opt._compiler import hints, host_call
-from offload_opt._compiler.schedule import Strategy
+from offload_opt._compiler.strategy import Strategy
 from offload_opt._flat import REAL_NUMBERS, Flat
 from offload_opt._selection import can_offload
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from offload_opt import _rates
-from offload_opt._compiler.schedule import Strategy, Workload
+from offload_opt._compiler.strategy import Strategy, Workload
 from offload_opt._flat import Path
 
 MODES = ("host", "stream", "auto")

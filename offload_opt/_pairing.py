@@ -2,7 +2,11 @@
 
 import collections
 from collections.abc import Hashable, Sequence
+from typing import Any
 
+from jax.sharding import NamedSharding, PartitionSpec
+
+from offload_opt import _compat
 from offload_opt._flat import Path
 
 Leaf = tuple[Hashable, Path]
@@ -25,3 +29,42 @@ def pair(donated: Sequence[Leaf], results: Sequence[Leaf]) -> dict[int, int]:
                 pairs[index] = partners.popleft()
                 del free[pairs[index]]
     return dict(sorted(pairs.items()))
+
+
+def pin_shardings(
+    pairs: dict[int, int],
+    shardings: list[Any],
+    in_types: Any,
+    out_types: Any,
+    out_shardings: list[Any],
+) -> dict[int, int]:
+    """Gives each partner its argument's sharding, and drops the pairs that cannot share one.
+
+    Over several devices JAX pairs by the shape of a shard, and leaves a result of unknown
+    sharding to XLA, which may hand it another leaf's buffer and then has to copy it.
+    """
+    if not any(_compat.is_host_sharding(shardings[index]) for index in pairs) and not any(
+        aval.memory_space == _compat.HOST for aval in out_types
+    ):
+        return pairs
+    pinned = {}
+    for index, result in pairs.items():
+        mine, asked, aval = shardings[index], out_shardings[result], in_types[index]
+        if mine is None or aval.sharding.spec != out_types[result].sharding.spec:
+            continue
+        if isinstance(asked, PartitionSpec):
+            asked = NamedSharding(mine.mesh, asked)
+        if asked is None:
+            out_shardings[result] = mine
+        elif getattr(asked, "sharding", asked).shard_shape(aval.shape) != mine.shard_shape(
+            aval.shape
+        ):
+            continue
+        pinned[index] = result
+    return pinned
+
+
+def buffer_kind(aval: Any, sharding: Any) -> Any:
+    kind = getattr(getattr(sharding, "sharding", sharding), "memory_kind", None)
+    on_host = aval.memory_space == _compat.HOST if kind is None else kind == _compat.HOST_KIND
+    return aval.shape, aval.dtype, on_host

@@ -1,16 +1,14 @@
 """How fast a machine's link and host are, and the split between them that follows."""
 
-import contextlib
-import contextvars
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 
 from offload_opt import _compat, _hardware
-from offload_opt._compiler.schedule import Workload
+from offload_opt._compiler.strategy import Workload
 
 VARIABLE = "OFFLOAD_OPT_RATES"
 
@@ -52,19 +50,6 @@ def parse(text: str) -> Rates:
     )
 
 
-_assumed: contextvars.ContextVar[Rates | None] = contextvars.ContextVar("rates", default=None)
-
-
-@contextlib.contextmanager
-def assuming(rates: Rates) -> Iterator[None]:
-    """Plans for another machine than this one."""
-    token = _assumed.set(rates)
-    try:
-        yield
-    finally:
-        _assumed.reset(token)
-
-
 def of_chip(chip: _hardware.Chip, devices: int) -> Rates:
     """The measurement in the environment if there is one, and otherwise the built-in figures."""
     if os.environ.get(VARIABLE):
@@ -74,8 +59,6 @@ def of_chip(chip: _hardware.Chip, devices: int) -> Rates:
 
 def current() -> Rates:
     """This machine's rates. Process 0 decides, so that every process compiles one program."""
-    if (rates := _assumed.get()) is not None:
-        return rates
     mine = of_chip(_hardware.identify(jax.local_devices()[0].device_kind), jax.local_device_count())
     return parse(_compat.first_process_value("offload_opt/rates", str(mine)))
 

@@ -71,7 +71,9 @@ def _selected(select: Any, state: Flat, params: Flat) -> list[bool]:
             ]
         select = select(params.tree())
     if (mask := _spread(select, params)) is not None:
-        return [owner is None or mask[owner] for owner in _owners.find(state, params)]
+        return [
+            any(mask) if owner is None else mask[owner] for owner in _owners.find(state, params)
+        ]
     if (mask := _spread(select, state)) is not None:
         return mask
     if not params.arrays:

@@ -14,6 +14,7 @@ from offload_opt import _compat, _observer
 from offload_opt._compiler import callbacks, emit, readiness, schedule, trace
 from offload_opt._compiler.graph import Graph, Value
 from offload_opt._compiler.place import Ports
+from offload_opt._compiler.strategy import Strategy
 from offload_opt._flat import Flat
 
 _tracing = contextvars.ContextVar("tracing", default=False)
@@ -59,7 +60,7 @@ class Traced:
         args: Sequence[Flat],
         host_inputs: Mapping[int, Sequence[bool]],
         host_outputs: Mapping[int, Sequence[bool]],
-        strategy: schedule.Strategy,
+        strategy: Strategy,
         sequels: Mapping[Value, Callable[[Any], Any]] | None = None,
     ) -> list[Flat]:
         """Stages the split function. The mappings flag host leaves, by position of the pytree."""

@@ -1,4 +1,9 @@
-"""A pytest plugin that runs optax's own tests on offloaded optimizers: `make conformance`."""
+"""A pytest plugin that runs optax's own tests on offloaded optimizers: `make conformance`.
+
+The tests' modules get proxies that wrap each optimizer, and that make the three changes which
+the guide asks of any script: `offload_opt.jit`, `MultiSteps` inside the wrapper, and `to_device`
+before reading the state.
+"""
 
 import functools
 import inspect
@@ -9,27 +14,30 @@ import pytest
 
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", JAX_NUM_CPU_DEVICES="8")
 
+import jax
 
-def _offloading(factory):
-    @functools.wraps(factory)
-    def wrapped(*args, **kwargs):
-        import offload_opt
-
-        return offload_opt.offload(factory(*args, **kwargs), min_size=0)
-
-    return wrapped
+import offload_opt
 
 
 class Proxy:
-    """A module whose optimizer factories all return offloaded optimizers."""
-
     def __init__(self, module):
         self._module = module
 
     def __getattr__(self, name):
         value = getattr(self._module, name)
+        if value is jax.jit:
+            return offload_opt.jit
+        if name == "schedule_free_eval_params":
+            return lambda state, params: value(offload_opt.to_device(state), params)
         returns = inspect.signature(value).return_annotation if inspect.isfunction(value) else ""
-        return _offloading(value) if "GradientTransformation" in str(returns) else value
+        if name != "MultiSteps" and "GradientTransformation" not in str(returns):
+            return value
+
+        @functools.wraps(value, updated=())
+        def offloaded(*args, **kwargs):
+            return offload_opt.offload(value(*args, **kwargs), min_size=0)
+
+        return offloaded
 
 
 def pytest_addoption(parser):
@@ -37,14 +45,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    import jax
-
     jax.config.update("jax_disable_most_optimizations", True)
 
 
 def pytest_collection_modifyitems(config, items):
     for module in {item.module for item in items}:
-        for name in ("alias", "contrib", "optax"):
+        for name in ("alias", "contrib", "optax", "jax", "_accumulation"):
             if isinstance(getattr(module, name, None), types.ModuleType):
                 setattr(module, name, Proxy(getattr(module, name)))
     items[:] = items[:: config.getoption("--every")]
@@ -53,6 +59,4 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _free_compiled_programs():
     yield
-    import jax
-
     jax.clear_caches()

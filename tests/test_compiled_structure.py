@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import offload_opt
 from benchmarks import cond_update, reference
 from offload_opt import offload
-from offload_opt._compiler.schedule import Limits
+from offload_opt._compiler.strategy import Limits
 from offload_opt._options import Options
 from offload_opt._planner.targets import Target
 from tests import programs

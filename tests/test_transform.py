@@ -106,6 +106,11 @@ def test_select(select):
     assert {k: x.sharding.memory_kind == HOST for k, x in state[0].nu.items()} == MASK
 
 
+def test_selecting_nothing_covers_state_that_has_no_parameter():
+    tx = everything(optax.flatten(adam()), select=False)
+    assert HOST not in kinds(tx.init(random_tree()))
+
+
 def test_eager_calls_compile_once_and_take_keywords():
     def scaled(updates, state, params=None, *, factor, flip):
         return jax.tree.map(lambda u: (-u if flip else u) * factor, updates), state

@@ -12,7 +12,8 @@ from offload_opt import _compat
 from offload_opt._compiler import emit, piece_loop, readiness, rewrite, traffic
 from offload_opt._compiler.place import Ports
 from offload_opt._compiler.program import Pieces, Region
-from offload_opt._compiler.schedule import Limits, Strategy, schedule
+from offload_opt._compiler.schedule import schedule
+from offload_opt._compiler.strategy import Limits, Strategy
 from offload_opt._compiler.trace import trace
 from tests.support import assert_close, make_mesh, random_tree
 
