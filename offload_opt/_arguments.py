@@ -143,7 +143,9 @@ def committed(leaves: Sequence[Any], arguments: Arguments) -> list[Any]:
             if sharding is None and isinstance(asked, jax.sharding.Sharding):
                 sharding = asked
             if sharding is not None:
-                leaves[index] = _compat.typed_struct(x, x.format if x.sharding else sharding)
+                leaves[index] = _compat.traceable(
+                    _compat.typed_struct(x, x.format if x.sharding else sharding)
+                )
         elif sharding is None and isinstance(asked, jax.sharding.Sharding):
             leaves[index] = jax.device_put(x, asked)
         elif sharding is None and asked is None and not _is_batch(x, arguments.donated[index]):

@@ -62,6 +62,15 @@ def typed_struct(like: Any, sharding: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding, **options)
 
 
+def traceable(struct: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """`struct`, on a mesh of one device if that is the only way to type it as host memory."""
+    if not is_host_sharding(struct.sharding) or type_of(struct).memory_space == HOST:
+        return struct
+    mesh = jax.sharding.Mesh(list(struct.sharding.device_set), ("device",))
+    spec = jax.sharding.PartitionSpec()
+    return struct.update(sharding=jax.sharding.NamedSharding(mesh, spec, memory_kind=HOST_KIND))
+
+
 def retyped(x: Any) -> Any:
     """`x`, typed as host memory if it is there. Nothing is copied.
 

@@ -25,9 +25,9 @@ _PROFILED_STEPS = 3
 def say(text: str) -> None:
     """Prints on process 0. A sample can hold anything, so control characters are spelled out."""
     if jax.process_index() == 0:
-        print(
-            "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), flush=True
-        )
+        text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def train(
