@@ -1,6 +1,7 @@
 """`optax.MultiSteps`, the one wrapper that is known by name."""
 
 import copy
+import functools
 import inspect
 from typing import Any, cast
 
@@ -19,9 +20,26 @@ def with_cheap_micro_steps(inner: Any) -> Any:
     accumulator._opt = optax.with_extra_args_support(optax.set_to_zero())
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        # A jit is traced once and inlined by the splitter; here it also gives the updates' types.
-        whole_step = jax.jit(lambda: steps.update(grads, state, params, **extra))
-        types = whole_step.eval_shape()[0]
+        skip, skip_state = steps._should_skip_update_fn(grads, state.gradient_step, params)
+
+        @jax.jit  # Traced once, for the updates' types and for the branch, and then inlined.
+        def last_step() -> tuple[Any, Any]:
+            add = functools.partial(steps._acc_update, n_acc=state.mini_step)
+            total = jax.tree.map(add, grads, state.acc_grads)
+            updates, inner_state = steps.inner_opt.update(
+                optax.tree.cast_like(total, grads), state.inner_opt_state, params=params, **extra
+            )
+            return updates, state._replace(
+                mini_step=jnp.zeros_like(state.mini_step),
+                gradient_step=optax.safe_increment(state.gradient_step),
+                inner_opt_state=jax.tree.map(_cast_like, inner_state, state.inner_opt_state),
+                acc_grads=jax.tree.map(
+                    lambda x, old: _cast_like(0 * x, old), total, state.acc_grads
+                ),
+                skip_state=skip_state,
+            )
+
+        types = last_step.eval_shape()[0]
 
         def accumulate() -> tuple[Any, Any]:
             _, new = accumulator.update(
@@ -31,9 +49,13 @@ def with_cheap_micro_steps(inner: Any) -> Any:
             return zeros, new._replace(inner_opt_state=state.inner_opt_state)
 
         is_last = state.mini_step == steps._every_k_schedule(state.gradient_step) - 1
-        return lax.cond(is_last, whole_step, accumulate)
+        return lax.cond(is_last & ~skip, last_step, accumulate)
 
     return optax.GradientTransformationExtraArgs(inner.init, cast(Any, update))
+
+
+def _cast_like(x: Any, old: Any) -> Any:
+    return x if jax.typeof(x).dtype == old.dtype else jnp.astype(x, old.dtype)
 
 
 def refuse_enclosing_multi_steps() -> None:
