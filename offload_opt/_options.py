@@ -47,11 +47,10 @@ class Options:
             )
 
     def strategy(self) -> Strategy:
-        def choose(work: Sequence[Workload]) -> Sequence[bool]:
-            if self.mode == "auto":
-                return _rates.balance(work, _rates.current())
-            return [self.mode == "stream"] * len(work)
+        def balance(work: Sequence[Workload]) -> Sequence[bool]:
+            return _rates.balance(work, _rates.current())
 
+        choose = balance if self.mode == "auto" else self.mode == "stream"
         return Strategy(choose_streamed=choose, wire_dtype=self.wire_dtype)
 
 

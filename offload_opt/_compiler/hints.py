@@ -80,6 +80,27 @@ def row_major(x: Any) -> Any:
     return _row_major_p.bind(x, count=1)[0] if jax.typeof(x).ndim > 1 else x
 
 
+def _recompute(x: Any, *, count: int) -> list[Any]:
+    if x.dtype == bool:
+        return [_recompute(x.astype(np.int8), count=count)[0] != 0]
+    if jax.numpy.issubdtype(x.dtype, np.integer):
+        one = lax.full_like(x, 1)
+        return [(x & one) | (x & ~one)]
+    return [lax.select(lax.ne(x, x), lax.full_like(x, np.nan), x)]
+
+
+_distinct_p = _identity("distinct")
+_lower_as(_distinct_p, _recompute, "cpu", "tpu", "cuda")
+
+
+def distinct(x: Any) -> Any:
+    """`x`, by way of arithmetic that XLA does not simplify away.
+
+    It would turn `state * 1` into `state`, and it aborts on a region that returns an operand.
+    """
+    return _distinct_p.bind(x, count=1)[0]
+
+
 def _copy_in_a_loop(*xs: Any, count: int) -> list[Any]:
     new, old = list(xs[:count]), list(xs[count:])
     keep_the_loop: dict[str, Any] = {"skip-simplify-while-loops_trip-count-one": "true"}

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from offload_opt import _compat
@@ -39,26 +37,13 @@ def restore_type(x: Any, value: Value) -> Any:
     return x if jax.typeof(x).dtype == value.aval.dtype else x.astype(value.aval.dtype)
 
 
-def _distinct(x: Any) -> Any:
-    """`x`, by way of arithmetic that XLA does not simplify away.
-
-    It would turn `state * 1` into `state`, and it aborts on a region that returns an operand.
-    """
-    if x.dtype == bool:
-        return _distinct(x.astype(jnp.int8)) != 0
-    if jnp.issubdtype(x.dtype, jnp.integer):
-        one = lax.full_like(x, 1)
-        return (x & one) | (x & ~one)
-    return lax.select(jnp.isnan(x), lax.full_like(x, jnp.nan), x)
-
-
 def compute(region: Region, operands: Sequence[Any], piece: Any = None) -> tuple[list, list]:
     """The region's own work, as host code: its results for the host and for the device."""
     known = {v: restore_type(x, v) for v, x in zip(region.inputs, operands, strict=True)}
     results = {*region.to_host, *region.to_device}
     for node in region.nodes:
         replay.run([node], known, host=True, piece=piece)
-        known.update((v, _distinct(known[v])) for v in node.outputs if v in results)
+        known.update((v, hints.distinct(known[v])) for v in node.outputs if v in results)
     to_device = [known[v] for v in region.to_device]
     for index, value in enumerate(region.to_device):
         if value in region.narrowed:

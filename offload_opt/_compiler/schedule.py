@@ -38,7 +38,10 @@ def schedule(
     large = min([_LANE_ELEMENTS, *(value.size for value in offloaded)])
     tasks = lanes.cut(graph, large, times, host)
     hosted = [task for task in tasks if not host.isdisjoint(task.nodes)]
-    choices = strategy.choose_streamed([_workload(task.nodes, sides) for task in hosted])
+    if callable(strategy.choose_streamed):
+        choices = strategy.choose_streamed([_workload(task.nodes, sides) for task in hosted])
+    else:
+        choices = [strategy.choose_streamed] * len(hosted)
     streamed = {
         n for task, chosen in zip(hosted, choices, strict=True) if chosen for n in task.nodes
     }

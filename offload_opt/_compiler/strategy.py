@@ -20,7 +20,8 @@ class Limits:
 
 @dataclasses.dataclass(frozen=True)
 class Strategy:
-    choose_streamed: Callable[[Sequence["Workload"]], Sequence[bool]] = lambda w: [False] * len(w)
+    choose_streamed: Callable[[Sequence["Workload"]], Sequence[bool]] | bool = False
+    """Which of the tasks that could run on the host to stream instead; or all, or none."""
     control_flow: str = "auto"
     """"auto", "inside" host regions, "around" them, or "device", which streams the state."""
     wire_dtype: Any = None
