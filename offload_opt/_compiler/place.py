@@ -24,6 +24,8 @@ class Ports:
 def control_ports(graph: Graph, ports: Ports) -> dict[Node, Ports]:
     """The control-flow nodes that touch host state, and where their values should be."""
     stored = {v for v, on_host in zip(graph.inputs, ports.inputs, strict=True) if on_host}
+    # The TPU compiler fails on complex host arrays in control flow, so they are streamed.
+    stored = {value for value in stored if not rules.is_complex(value)}
     derived = set(stored)
     for node in graph.nodes:
         if node.bodies or rules.is_array_elementwise(node):
@@ -34,7 +36,7 @@ def control_ports(graph: Graph, ports: Ports) -> dict[Node, Ports]:
         if node.bodies or rules.is_array_elementwise(node):
             shapes = {value.shape for value in node.outputs if value in homebound}
             homebound.update(v for v in node.inputs if v.shape in shapes and v in derived)
-    homebound &= derived
+    homebound = {value for value in homebound & derived if not rules.is_complex(value)}
 
     found = {}
     for node in (node for node in graph.nodes if node.bodies):

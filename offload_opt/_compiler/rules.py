@@ -135,9 +135,13 @@ def obstacle_to_host(node: Node, *, may_be_sharded: bool) -> str | None:
     return next(filter(None, found), None)
 
 
+def is_complex(value: Value) -> bool:
+    return jnp.issubdtype(value.aval.dtype, jnp.complexfloating)
+
+
 def _has_host_type(value: Value) -> bool:
     dtype = getattr(value.aval, "dtype", None)
     if dtype is None or jnp.issubdtype(dtype, jax.dtypes.extended):
         return False
     # The TPU compiler fails on some host code with complex numbers.
-    return dtype != jax.dtypes.float0 and not jnp.issubdtype(dtype, jnp.complexfloating)
+    return dtype != jax.dtypes.float0 and not is_complex(value)
