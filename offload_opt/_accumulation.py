@@ -49,7 +49,7 @@ def with_cheap_micro_steps(inner: Any) -> Any:
             return zeros, new._replace(inner_opt_state=state.inner_opt_state)
 
         is_last = state.mini_step == steps._every_k_schedule(state.gradient_step) - 1
-        return lax.cond(is_last & ~skip, last_step, accumulate)
+        return lax.cond(is_last & jnp.logical_not(skip), last_step, accumulate)
 
     return optax.GradientTransformationExtraArgs(inner.init, cast(Any, update))
 
