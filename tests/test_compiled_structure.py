@@ -168,7 +168,10 @@ def compile_enclosed(name, wrapper):
 
 
 @pytest.mark.parametrize(("wrapper", "steps"), [("scan", 3), ("cond", 1), ("shard_map", 1)])
-def test_inside_a_users_control_flow(compiler, target, wrapper, steps):
+def test_inside_a_users_control_flow(request, compiler, target, wrapper, steps):
+    if (jax.__version__, target, wrapper) == ("0.11.2", "v5e", "cond"):
+        reason = "This compiler drops the state's alias across a caller's own cond."
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     module = assert_sound(compiler(compile_enclosed, target, wrapper))
     assert module.link_bytes() == steps * 8 * MATRICES // 4
 
