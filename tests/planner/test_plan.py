@@ -182,3 +182,20 @@ def test_doctor_prints_rates_that_auto_mode_reads(capsys):
         topic in out for topic in ("versions:", "pinned_host: supported", "NUMA", "parity: matches")
     )
     assert _rates.parse(out.split(f"{_rates.VARIABLE}=")[1].split()[0]).devices == 8
+
+
+@pytest.mark.parametrize(("what", "field"), [("model", "layers"), ("batch", "batch")])
+def test_largest_reports_each_strategys_size(capsys, monkeypatch, what, field):
+    room = {"resident": 3, "stream": 9, "host": 20}
+
+    def estimate(task, strategy, *_):
+        leaf = task.params["layers"]["q"] if what == "model" else task.batch[0]
+        return Estimate(strategy, leaf.shape[0] <= room[strategy])
+
+    monkeypatch.setattr(targets, "has_compiler", lambda _: True)
+    monkeypatch.setattr(_cli.plan, "estimate", estimate)
+    command = ("plan", "--model", "gpt2", "--target", "v5e", "--largest", what)
+    report = json.loads(run(capsys, *command, "--json")[1])
+    assert {row["strategy"]: row["largest"][field] for row in report["strategies"]} == room
+    assert report["recommended"] == "host"
+    assert f"Largest {what} that fits" in run(capsys, *command)[1]
