@@ -14,7 +14,7 @@ MICRO_STEPS = 8
 
 
 def arrays() -> list[jax.Array]:
-    return [jnp.full(shape, 0.01) for shape in SHAPES]
+    return [jnp.full(shape, 0.01, jnp.float32) for shape in SHAPES]
 
 
 def adam() -> None:

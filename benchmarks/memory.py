@@ -12,6 +12,7 @@ from offload_opt._planner import child, hlo, targets
 WORKLOADS: dict[str, tuple[dict[str, Any], list[str]]] = {
     "separate": ({}, ["optax", "guide streaming", "one region", "apply", "update", "stream"]),
     "clipped": ({"clip": True}, ["apply"]),
+    "deep": ({"layers": 32, "width": 3072}, ["apply"]),
     "stacked": ({"stacked": True}, ["apply"]),
     "fsdp": ({"devices": 4, "stacked": True, "clip": True}, ["apply"]),
     "bfloat16": ({"dtype": "bfloat16"}, ["masters"]),
@@ -32,13 +33,14 @@ def measure(target: str, row: str, options: dict[str, Any]) -> tuple[int | None,
     if compiled.host_arguments:
         module = hlo.Module(compiled.text)
         calls = module.host_calls()
-        hidden = sum(c.link_bytes for c in calls if c.beside_matmul) / max(
-            sum(c.link_bytes for c in calls), 1
-        )
+        total = max(sum(c.link_bytes for c in calls), 1)
+        hidden = sum(c.link_bytes for c in calls if c.beside_matmul) / total
+        paired = sum(c.link_bytes for c in calls if c.beside_call) / total
         text += (
             f" ({compiled.host_peak / compiled.host_arguments:.2f} x state)  link "
             f"{module.link_bytes() / 2**20:6,.0f} MiB  {len(calls)} host calls, {hidden:.0%} "
-            "beside a matmul"
+            f"beside a matmul, {paired:.0%} beside another; "
+            f"{sum(c.retiled_bytes for c in calls) / 2**20:,.0f} MiB re-tiled"
         )
     return compiled.device_peak, text
 

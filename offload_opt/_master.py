@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from offload_opt._compiler.traffic import RARE
+from offload_opt._compiler.control_flow import RARE
 from offload_opt._flat import is_array
 
 

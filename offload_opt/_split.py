@@ -74,9 +74,17 @@ class Traced:
         pairs = zip(self.graph.inputs, ready, strict=True)
         precursors = {value: r.precursor for value, r in pairs if r.precursor is not None}
         _observer.current().programs.append(program)
-        return _deal(
-            self.outputs, emit.emit(program, arrays, emit.Surroundings(precursors, sequels or {}))
-        )
+        replaced = {}
+        for position in host_inputs.keys() & host_outputs.keys():
+            old = dict(args[position].items())
+            replaced |= {v: old[path] for path, v in self.outputs[position].items() if path in old}
+        shard_shapes = {
+            value: sharding.shard_shape(value.shape)
+            for value, x in zip(self.graph.inputs, arrays, strict=True)
+            if (sharding := _observer.sharding_of(x)) is not None
+        }
+        around = emit.Surroundings(precursors, sequels or {}, replaced, shard_shapes)
+        return _deal(self.outputs, emit.emit(program, arrays, around))
 
 
 def _deal(shapes: Sequence[Flat], items: Sequence[Any]) -> list[Flat]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import unittest.mock
 
 import jax
@@ -46,6 +47,7 @@ def test_link_bytes_a_parameter(compiler, target, options, devices, explicit, li
     module = assert_sound(compiler(compile_apply, target, make, devices, explicit=explicit))
     assert module.link_bytes() == link * MATRICES
     assert bool(module.host_calls()) == (options.get("mode") != "stream")
+    assert not any(call.retiled_bytes for call in module.host_calls())
 
 
 def test_master_weights_move_four_bytes_unless_reloaded(compiler, target):
@@ -150,6 +152,26 @@ def test_gradients_are_resharded_on_the_device(compiler, target):
     )
 
 
+def compile_square_leaves(name, make):
+    target, tx = Target(name, {"data": 2, "model": 2}), make()
+    like = jax.ShapeDtypeStruct((256, 256), jnp.float32)
+    specs = {"query": P("data", "model"), "out": P("model", "data")}
+    params = {key: target.abstract(like, spec) for key, spec in specs.items()}
+    state = offload_opt.abstract_state(tx, params)
+
+    def step(p, s):
+        return tx.apply(jax.grad(lambda p: jnp.sin(p["query"] @ p["out"]).sum())(p), s, p)
+
+    return compile_step(target, step, params, state)
+
+
+@pytest.mark.parametrize("make", [clipped_adamw, skipping])
+def test_leaves_of_one_shape_keep_their_own_shardings(compiler, target, make):
+    module = assert_sound(compiler(compile_square_leaves, target, make))
+    assert module.link_bytes() == 8 * 2 * 256 * 256 // 4
+    assert not any(call.retiled_bytes for call in module.host_calls())
+
+
 def compile_enclosed(name, wrapper):
     target, tx = Target(name, {"data": 4}), offload(optax.adam(1e-3), min_size=1024)
     params = abstract_params(target)
@@ -187,20 +209,76 @@ def compile_pieces(name, devices):
 def test_a_huge_leaf_goes_in_pieces(compiler, target, devices):
     executable = compiler(compile_pieces, target, devices)
     leaf = 4 * 4 * 1024 * 1024 // devices
-    assert assert_sound(executable).link_bytes() == (2 if target == "v5e" else 4) * leaf
+    module = assert_sound(executable)
+    assert module.link_bytes() == (2 if target == "v5e" else 4) * leaf
+    assert not any(call.retiled_bytes for call in module.host_calls())
     assert executable.host_peak <= 1.15 * 2 * leaf
     assert executable.device_peak <= 2 * leaf + 8 * 2**20  # Parameter, gradient, a few pieces.
 
 
 def compile_reference(name, row):
-    return reference.compile_row(name, row, layers=4, width=1024, vocab=1024)
+    dtype = "bfloat16" if row == "masters" else "float32"
+    return reference.compile_row(name, row, layers=4, width=1024, vocab=1024, dtype=dtype)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("row", ["apply", "update"])
+@pytest.mark.parametrize("row", ["apply", "update", "masters"])
 def test_leaves_follow_the_backward_pass_one_at_a_time(compiler, target, row):
     executable = compiler(compile_reference, target, row)
     calls = assert_sound(executable).host_calls()
     assert len(calls) == 9
     assert sum(call.beside_matmul for call in calls) >= 7
-    assert executable.host_peak - executable.host_arguments <= 2 * 4 * 4096 * 1024
+    one_leafs_state = (3 if row == "masters" else 2) * 4 * 4096 * 1024
+    assert executable.host_peak - executable.host_arguments <= one_leafs_state
+
+
+def test_host_calls_run_in_pairs_once_every_gradient_exists(compiler, target):
+    shapes = {f"w{i}": (1024, 512) for i in range(16)}
+    executable = compiler(compile_apply, target, clipped_adamw, 1, shapes)
+    calls = assert_sound(executable).host_calls()
+    assert len(calls) == 16
+    assert sum(call.beside_call for call in calls) >= 12
+    assert executable.host_peak <= 1.15 * executable.host_arguments
+
+
+def compile_replicated_state(name, in_cond):
+    target = Target(name, {"data": 4})
+
+    def fn(x, s):
+        s = lax.cond(x[0, 0] > 0, lambda: jnp.sort(x), lambda: s) if in_cond else jnp.sort(s + x)
+        return jnp.sort(x * s), s
+
+    like = jax.ShapeDtypeStruct((512, 256), jnp.float32)
+    args = target.abstract(like, P("data")), target.abstract(like, P(), "pinned_host")
+    return compile_step(target, offload_opt.on_host(fn), *args)
+
+
+@pytest.mark.parametrize("in_cond", [False, True])
+def test_streamed_state_is_resharded_on_the_device(compiler, target, in_cond):
+    assert assert_sound(compiler(compile_replicated_state, target, in_cond)).host_parameters()
+
+
+def compile_batched(name):
+    target, tx = Target(name, {"data": 4}), offload(optax.adam(1e-3))
+    params = abstract_params(target, {"w": (3, 256, 512)})
+    state = offload_opt.abstract_state(tx, params)
+    axes = (0, jax.tree.map(lambda x: 0 if x.ndim else None, state))
+    step = jax.vmap(lambda p, s: tx.apply(jax.tree.map(jnp.sin, p), s, p), axes, axes)
+    return compile_step(target, step, params, state)
+
+
+def test_inside_vmap(compiler, target):
+    assert assert_sound(compiler(compile_batched, target)).link_bytes() == 8 * 3 * 256 * 512 // 4
+
+
+def compile_auto(name):
+    shapes = {f"w{i}": (1024, 512) for i in range(8)}
+    with unittest.mock.patch.dict(os.environ, OFFLOAD_OPT_RATES="link=20,host=30,devices=1"):
+        return compile_apply(name, lambda: offload(optax.adam(1e-3), mode="auto"), 1, shapes)
+
+
+def test_auto_mode_mixes_host_calls_and_streaming(compiler, target):
+    module = assert_sound(compiler(compile_auto, target))
+    hosted = len(module.host_calls())
+    assert 0 < hosted < 8
+    assert module.link_bytes() == (8 * hosted + 16 * (8 - hosted)) * 1024 * 512

@@ -10,6 +10,13 @@ from offload_opt._compiler.graph import Node
 
 Body = Callable[[Sequence[Any]], list[Any]]
 
+RARE = "offload_rare"
+"""A named scope for a `cond` that all but always takes its cheapest branch."""
+
+
+def is_rare(node: Node) -> bool:
+    return RARE in str(node.eqn.source_info.name_stack)
+
 
 def operand_positions(node: Node) -> list[Sequence[int]]:
     """For each body, the node's operand that feeds each of the body's inputs."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,10 @@ class Surroundings:
     sequels: Mapping[Value, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
     """What the caller will do with some results. Later transfers wait for a copy of that work,
     which XLA merges with the caller's, so each result is used up before the next one comes."""
+    replaced: Mapping[Value, Any] = dataclasses.field(default_factory=dict)
+    """For results in host memory, the state that each replaces and is sharded like."""
+    shard_shapes: Mapping[Value, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    """For the inputs whose sharding the caller knows."""
 
 
 def emit(program: Program, args: Sequence[Any], around: Surroundings | None = None) -> list[Any]:
@@ -46,9 +51,12 @@ class _Emitter:
         self.around = around
         self.host: dict[Value, Any] = {}
         self.device: dict[Value, Any] = {}
-        self.finished: dict[bool, list[list[Any]]] = {True: [], False: []}
+        self.finished: dict[bool, list[tuple[list, list]]] = {True: [], False: []}
+        """The results of each group, and of the one that it did not wait for."""
         self.earlier: list[Any] = []
         """What the current group's transfers wait for."""
+        self.beside: list[Any] = []
+        """The results of a group whose host calls may still be running."""
         self.upcoming: Sequence[Value] = ()
 
     def define(self, values: Sequence[Value], xs: Sequence[Any], on_host: Sequence[bool]) -> None:
@@ -61,14 +69,21 @@ class _Emitter:
     def read(self, value: Value, on_host: bool) -> Any:
         if value not in self.host and value not in self.device:
             self.device[value] = jnp.asarray(value.constant)
+        # Each move is pinned to the state's sharding, or XLA may reshard on the host's side of it.
         if on_host:
-            nearest = self.host[value] if value in self.host else self.device[value]
-            self.host[value] = host_call.move(nearest, HOST)
-            return self.host[value]
+            x = self.host[value] if value in self.host else self.device[value]
+            if not host_call.is_on_host(x):
+                x = jax.device_put(self.like_state(x, value), HOST)
+            self.host[value] = x
+            return x
         if value not in self.device:
             (x,) = self.wait([self.host[value]], self.precursors())
-            self.device[value] = jax.device_put(x, DEVICE)
+            self.device[value] = hints.shard_like(jax.device_put(x, DEVICE), self.host[value])
         return self.device[value]
+
+    def like_state(self, x: Any, value: Value) -> Any:
+        replaced = self.around.replaced
+        return hints.shard_like(x, replaced[value]) if value in replaced else x
 
     def precursors(self) -> list[Any]:
         return [self.around.precursors[v] for v in self.upcoming if v in self.around.precursors]
@@ -80,19 +95,24 @@ class _Emitter:
         ranks = [(not jnp.ndim(x), host_call.is_on_host(x)) for x in operands]
         at = ranks.index(min(ranks))
         held = hints.after([operands[at]], [*self.earlier, *also])
+        if self.beside:
+            held = [hints.apart_from(held[0], self.beside)]
         return [*operands[:at], *held, *operands[at + 1 :]]
 
     def run_group(self, group: Group) -> None:
         finished = self.finished[group.hosted]
         if group.results:
-            behind = finished[-group.window] if len(finished) >= group.window else []
-            self.earlier = behind + [self.device[v] for v in group.overdue if v in self.device]
+            self.earlier = [self.device[v] for v in group.overdue if v in self.device]
+            if len(finished) >= group.window:
+                outcomes, beside = finished[-group.window]
+                self.earlier += outcomes + beside
+            self.beside = finished[-1][0] if group.hosted and group.window > 1 else []
             self.upcoming = group.upcoming
         for step in group.steps:
             self.run_step(step)
-        self.earlier, self.upcoming = [], ()
+        beside, self.earlier, self.beside, self.upcoming = self.beside, [], [], ()
         if group.results:
-            finished.append([x for value in group.results for x in self.outcomes(value)])
+            finished.append(([x for value in group.results for x in self.outcomes(value)], beside))
 
     def outcomes(self, value: Value) -> list[Any]:
         if value in self.around.sequels:
@@ -110,35 +130,52 @@ class _Emitter:
             case Region():
                 self.run_region(step)
             case Control():
-                operands = list(map(self.read, step.node.inputs, step.ports.inputs))
-                bodies = [functools.partial(emit, body) for body in step.bodies]
-                results = control_flow.run(step.node, bodies, self.wait(operands))
-                self.define(step.node.outputs, results, step.ports.outputs)
+                self.run_control(step)
             case Pieces():
                 operands = list(map(self.read, step.inputs, step.ports.inputs))
+                model = next(itertools.compress(operands, step.ports.inputs), operands[0])
+                operands = [x if x is model else hints.shard_like(x, model) for x in operands]
                 upcoming = self.precursors() or [self.read(v, False) for v in self.upcoming]
                 with jax.named_scope("offload_pieces"):
                     results = piece_loop.run(step, self.wait(operands, upcoming))
                 self.define(list(step.buffers), results, step.ports.outputs)
 
+    def run_control(self, step: Control) -> None:
+        operands = list(map(self.read, step.node.inputs, step.ports.inputs))
+
+        def run_body(body: Program, args: Sequence[Any]) -> list[Any]:
+            results = zip(body.graph.outputs, body.ports.outputs, step.node.outputs, strict=False)
+            outer = self.around.replaced
+            replaced = {mine: outer[v] for mine, on_host, v in results if on_host and v in outer}
+            return emit(body, args, Surroundings(replaced=replaced))
+
+        bodies = [functools.partial(run_body, body) for body in step.bodies]
+        results = control_flow.run(step.node, bodies, self.wait(operands))
+        results = list(map(self.like_state, results, step.node.outputs))
+        self.define(step.node.outputs, results, step.ports.outputs)
+
     def run_region(self, region: Region) -> None:
         stored = {value: self.host[value] for value in region.inputs if value in self.host}
-        anchors = {value.shape: x for value, x in stored.items()}
+
+        def anchored(x: Any, value: Value) -> Any:
+            # Any resharding must happen out here: host code cannot run a collective.
+            anchor = region.anchors.get(value)
+            return x if anchor is None else hints.shard_like(x, stored[anchor])
 
         def operand(value: Value) -> Any:
             if value in stored:
                 return stored[value]
-            x = host_call.outbound(region, value, self.read(value, False))
-            # Any resharding must happen out here: host code cannot run a collective.
-            return hints.shard_like(x, anchors[value.shape]) if value.shape in anchors else x
+            x = self.read(value, False)
+            if value.shape and self.upcoming and not self.beside:
+                x = hints.made_after(x, self.earlier)
+            return anchored(host_call.outbound(region, value, x), value)
 
         operands = self.wait([operand(value) for value in region.inputs])
         if not any(value.shape for value in region.inputs):
             # The partitioner clones a constant call for each result, with the others unsharded.
             operands = list(map(hints.computed, operands))
-        to_host, to_device = host_call.call(
-            region, lambda *xs: host_call.compute(region, xs), operands
-        )
+        to_host, to_device = host_call.run(region, operands, self.around.shard_shapes)
+        to_device = list(map(anchored, to_device, region.to_device))
         for value, x in zip(
             region.to_device, hints.after(to_device, self.precursors()), strict=True
         ):

@@ -59,13 +59,14 @@ class Grouper:
     def _group(self, batch: list[lanes.Task]) -> Group:
         nodes = [node for task in batch for node in task.nodes]
         results, hosted = self.sides.results(nodes), self._is_hosted(nodes)
-        if sum(self.sizes[task] for task in batch) <= self._capacity(nodes):
-            # XLA merges host calls that could run together, so only copies gain from a window.
-            return Group(self._steps(nodes), results, hosted, window=1 if hosted else 2)
+        size = sum(self.sizes[task] for task in batch)
+        share = size / max(self.total, 1)
+        if size <= self._capacity(nodes):
+            return Group(self._steps(nodes), results, hosted, 1 if hosted else 2, share)
         runs = pieces.elementwise_runs(nodes, results)
         looped = [self._pieces(run) for run in runs]
         if not any(looped):
-            return Group(self._steps(nodes), results, hosted)
+            return Group(self._steps(nodes), results, hosted, share=share)
         steps: list[Step] = []
         for run, loop in zip(runs, looped, strict=True):
             steps += [loop] if loop else self._steps(run)

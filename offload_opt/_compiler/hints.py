@@ -26,7 +26,9 @@ def _identity(name: str) -> Primitive:
         return primitive.bind(*primals, count=count), list(tangents[:count])
 
     def batch(xs: Any, axes: Any, *, count: int) -> Any:
-        if name != "after" and len(set(axes)) > 1:  # The operands no longer have one shape.
+        if (
+            not name.endswith("after") and len(set(axes)) > 1
+        ):  # The operands no longer have one shape.
             return xs[:count], axes[:count]
         return primitive.bind(*xs, count=count), axes[:count]
 
@@ -54,6 +56,15 @@ def after(values: Sequence[Any], earlier: Sequence[Any]) -> list[Any]:
     return list(values)
 
 
+def apart_from(x: Any, earlier: Sequence[Any]) -> Any:
+    """`x`, for a host call that may run beside the one that makes `earlier`.
+
+    XLA merges host calls that are independent. It does so before it drops a barrier's operands
+    that have no other reader, so this barrier keeps two calls apart and then lets them overlap.
+    """
+    return _after_p.bind(x, opaque(earlier)[0], count=1)[0]
+
+
 def opaque(values: Sequence[Any]) -> list[Any]:
     """`values`, behind a barrier that XLA's simplifiers cannot see through."""
     return _after_p.bind(*values, count=len(values)) if values else []
@@ -63,6 +74,24 @@ def computed(scalar: Any) -> Any:
     """A constant as the result of device work. A TPU cannot pass a constant to the host."""
     hidden, true = opaque([scalar, np.True_])
     return lax.select(true, hidden, lax.full_like(hidden, 0))
+
+
+def _select_after(x: Any, *earlier: Any, count: int) -> list[Any]:
+    (true,) = after([np.True_], earlier)
+    return [lax.select(true, x, lax.full_like(x, 0))]
+
+
+_made_after_p = _identity("made_after")
+_lower_as(_made_after_p, _select_after, "tpu")
+
+
+def made_after(x: Any, earlier: Sequence[Any]) -> Any:
+    """`x`, which is not even computed until `earlier` exist.
+
+    A barrier holds back only its readers, and a TPU would compute it early to fill a host call's
+    time. This select is fused into the matmul that makes `x`, which then waits for its predicate.
+    """
+    return _made_after_p.bind(x, *earlier, count=1)[0] if earlier else x
 
 
 def _constrain_layout(x: Any, *, count: int) -> list[Any]:

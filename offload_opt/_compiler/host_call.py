@@ -1,6 +1,6 @@
 """Stages one region as a call to the host."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from offload_opt import _compat
 from offload_opt._compat import DEVICE, HOST
-from offload_opt._compiler import hints, replay
+from offload_opt._compiler import hints, replay, tiles
 from offload_opt._compiler.graph import Value
 from offload_opt._compiler.program import Region
 
@@ -37,13 +37,35 @@ def restore_type(x: Any, value: Value) -> Any:
     return x if jax.typeof(x).dtype == value.aval.dtype else x.astype(value.aval.dtype)
 
 
-def compute(region: Region, operands: Sequence[Any], piece: Any = None) -> tuple[list, list]:
+def run(
+    region: Region, operands: Sequence[Any], shard_shapes: Mapping[Value, tuple[int, ...]]
+) -> tuple[list, list]:
+    """The region's results for the host and for the device."""
+    stored = [value for value, x in zip(region.inputs, operands, strict=True) if is_on_host(x)]
+    ports = (*region.inputs, *region.to_host, *region.to_device)
+    shards = {value: shard_shapes.get(region.anchors.get(value, value)) for value in ports}
+    tiled = stored and tiles.suitable_shapes(region.nodes, stored + region.to_host, shards)
+
+    def each(fn: Callable[[Any], Any], values: Sequence[Value], xs: Sequence[Any]) -> list[Any]:
+        return [fn(x) if v.shape in tiled else x for v, x in zip(values, xs, strict=True)]
+
+    def view(aval: Any) -> Any:
+        return tiles.split_type(aval) if aval.shape in tiled else aval
+
+    to_host, to_device = call(
+        region,
+        lambda *xs: compute(region, xs, view if tiled else None),
+        each(tiles.split, region.inputs, operands),
+    )
+    return each(tiles.join, region.to_host, to_host), each(tiles.join, region.to_device, to_device)
+
+
+def compute(region: Region, operands: Sequence[Any], view: replay.View = None) -> tuple[list, list]:
     """The region's own work, as host code: its results for the host and for the device."""
     known = {v: restore_type(x, v) for v, x in zip(region.inputs, operands, strict=True)}
-    results = {*region.to_host, *region.to_device}
     for node in region.nodes:
-        replay.run([node], known, host=True, piece=piece)
-        known.update((v, hints.distinct(known[v])) for v in node.outputs if v in results)
+        replay.run([node], known, host=True, view=view)
+        known.update((v, hints.distinct(known[v])) for v in node.outputs if v in region.guarded)
     to_device = [known[v] for v in region.to_device]
     for index, value in enumerate(region.to_device):
         if value in region.narrowed:

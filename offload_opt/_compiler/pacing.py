@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from offload_opt._compiler.graph import Value
 from offload_opt._compiler.program import Control, Group, Step, Store
+from offload_opt._compiler.strategy import Limits
 
 
 def pace(groups: list[Group], ready: Mapping[Value, float], large: int) -> list[Group]:
@@ -28,6 +29,25 @@ def pace(groups: list[Group], ready: Mapping[Value, float], large: int) -> list[
         upcoming = (following,) if following and pending[following] > pending[last] else ()
         paced[index] = dataclasses.replace(groups[index], upcoming=upcoming, overdue=tuple(overdue))
     return paced
+
+
+def pipeline(groups: list[Group], ready: Mapping[Value, float], limits: Limits) -> list[Group]:
+    """Lets a host call start beside the one before it, so that the link and the CPU both work."""
+    awaited = {value for value, time in ready.items() if time > 0}
+    shares: list[float] = []
+    widened = []
+    for group in groups:
+        inputs = {value for step in group.steps for value in _inputs(step)}
+        # The first call must have freed its input before the device can hold two results.
+        is_idle = awaited.isdisjoint(inputs) and len(shares) > 1
+        awaited -= inputs
+        if group.hosted:
+            limit = limits.idle_pair_share if is_idle else limits.pair_share
+            if shares and shares[-1] + group.share <= limit:
+                group = dataclasses.replace(group, window=2)
+            shares.append(group.share)
+        widened.append(group)
+    return widened
 
 
 def _inputs(step: Step) -> list[Value]:

@@ -1,5 +1,6 @@
 """Stages a `Pieces` step: a loop that updates one large leaf a slice at a time, in place."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from offload_opt._compat import DEVICE, HOST
-from offload_opt._compiler import hints, host_call, replay
+from offload_opt._compiler import hints, host_call, replay, tiles
 from offload_opt._compiler.graph import Node, Value
 from offload_opt._compiler.program import Pieces, Region
 
@@ -27,8 +28,10 @@ def run(step: Pieces, operands: Sequence[Any]) -> list[Any]:
 
 
 def _loop(step: Pieces, operands: Sequence[Any], turn: Callable[..., Arrays]) -> list[Any]:
+    tiled = turn is _hosted_turn and _slices_hold_tiles(step)
+    split, join = (tiles.split, tiles.join) if tiled else (lambda x: x,) * 2
     views = {
-        value: x.reshape(step.view) if value.shape else x
+        value: split(x.reshape(step.view)) if value.shape else x
         for value, x in zip(step.inputs, operands, strict=True)
     }
     model = next(views[value] for value in step.inputs if value.shape)
@@ -44,7 +47,13 @@ def _loop(step: Pieces, operands: Sequence[Any], turn: Callable[..., Arrays]) ->
         return [written[result] for result in step.buffers]
 
     results = lax.fori_loop(0, step.view[step.axis], body, start)
-    return [x.reshape(value.shape) for x, value in zip(results, step.buffers, strict=True)]
+    return [join(x).reshape(value.shape) for x, value in zip(results, step.buffers, strict=True)]
+
+
+def _slices_hold_tiles(step: Pieces) -> bool:
+    stored = list(itertools.compress(step.inputs, step.ports.inputs))
+    ports = dict.fromkeys([*step.inputs, *step.buffers])
+    return step.axis < len(step.view) - 2 and bool(tiles.suitable_shapes(step.nodes, stored, ports))
 
 
 def _blank(model: Any, result: Value) -> Any:
@@ -63,13 +72,14 @@ def _slices(step: Pieces, index: Any, inputs: Arrays) -> Arrays:
     return {v: _read(step, x, index) if v.shape else x for v, x in inputs.items()}
 
 
-def _piece_type(slices: Arrays) -> Any:
-    return next(jax.typeof(x) for value, x in slices.items() if value.shape)
+def _piece_view(slices: Arrays) -> replay.View:
+    piece = next(jax.typeof(x) for value, x in slices.items() if value.shape)
+    return lambda _: piece
 
 
 def _streamed_turn(step: Pieces, index: Any, inputs: Arrays, wholes: Arrays) -> Arrays:
     known = {v: host_call.move(x, DEVICE) for v, x in _slices(step, index, inputs).items()}
-    replay.run(step.nodes, known, host=False, piece=_piece_type(known))
+    replay.run(step.nodes, known, host=False, view=_piece_view(known))
     return {
         v: _write(step, whole, host_call.move(known[v], jax.typeof(whole).memory_space), index)
         for v, whole in wholes.items()
@@ -79,18 +89,18 @@ def _streamed_turn(step: Pieces, index: Any, inputs: Arrays, wholes: Arrays) -> 
 def _hosted_turn(step: Pieces, index: Any, inputs: Arrays, wholes: Arrays) -> Arrays:
     stored = {v for v, x in inputs.items() if jax.typeof(x).memory_space == HOST}
     known = _slices(step, index, inputs)
-    piece = _piece_type(known)
+    view = _piece_view(known)
     written: Arrays = {}
     for part in step.steps or ():
         if isinstance(part, Node):
-            replay.run([part], known, host=False, piece=piece)
+            replay.run([part], known, host=False, view=view)
             continue
         assert isinstance(part, Region)
 
         def body(index: Any, *args: Any, region: Region = part) -> tuple[list, list]:
             given = dict(zip(region.inputs, args, strict=True))
             sliced = [_read(step, x, index) if v in stored else x for v, x in given.items()]
-            to_host, to_device = host_call.compute(region, sliced, piece)
+            to_host, to_device = host_call.compute(region, sliced, view)
             targets = [given[step.buffers[v] or v] for v in region.to_host]
             return [
                 _write(step, *pair, index) for pair in zip(targets, to_host, strict=True)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from offload_opt._compiler import rules
+from offload_opt._compiler import rules, tiles
 from offload_opt._compiler.graph import Node, Value, alternate
 
 
@@ -30,8 +30,8 @@ def view(values: Sequence[Value], wanted: int) -> tuple[tuple[int, ...], int] | 
     shards = max(visible_devices(value.aval) for value in values)
     best = None
     for axis, length in enumerate(shape):
-        # TPUs store the last two axes in 8 x 128 tiles; a cut through a tile is a copy.
-        tile = {len(shape) - 1: 128, len(shape) - 2: 8}.get(axis, 1)
+        # A cut through one of a TPU's tiles is a copy.
+        tile = (*[1] * len(shape), *tiles.TILE)[axis + 2]
         if length % (shards * tile):
             continue
         units = length // (shards * tile)

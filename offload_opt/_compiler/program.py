@@ -22,6 +22,10 @@ class Region:
     """For results that stay on the host, the state that each replaces."""
     narrowed: dict[Value, Any]
     """The values that cross the link in a narrower type, and that type."""
+    anchors: dict[Value, Value]
+    """For operands and results, a host operand of the same leaf, whose sharding they take."""
+    guarded: set[Value]
+    """The results that XLA might simplify to an operand."""
 
     def link_bytes(self, value: Value) -> int:
         narrow = self.narrowed.get(value)
@@ -76,6 +80,8 @@ class Group:
     """Groups with host calls wait for each other, and so do those without: the two overlap."""
     window: int = 1
     """How many groups back that earlier one is."""
+    share: float = 1.0
+    """Its part of all leaves, by bytes. Work in a loop over pieces counts as all."""
     upcoming: tuple[Value, ...] = ()
     """Inputs that the caller computes next. Until then it may still read what this group
     replaces, so results wait for them; otherwise XLA would keep a copy of the old value."""

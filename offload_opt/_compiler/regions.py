@@ -1,11 +1,13 @@
 """Turns placed nodes into steps: device nodes, host regions, and the stores between them."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from scipy.cluster.hierarchy import DisjointSet
 
-from offload_opt._compiler import pieces
+from offload_opt._compiler import control_flow, pieces, rules
 from offload_opt._compiler.graph import Graph, Node, Value, alternate, free_values, readers
 from offload_opt._compiler.place import Ports
 from offload_opt._compiler.program import Region, Step, Store
@@ -96,7 +98,20 @@ class Sides:
 
         state = [value for value in to_host if value in self.homebound]
         buffers = pieces.ancestors_to_overwrite(nodes, state, is_spent)
-        return Region(nodes, inputs, to_host, to_device, buffers, narrowed)
+        anchors = _anchors(nodes, [v for v in inputs if self.in_host_memory(v)], inputs + results)
+        guarded = self._guarded(nodes, inputs, results)
+        return Region(nodes, inputs, to_host, to_device, buffers, narrowed, anchors, guarded)
+
+    def _guarded(self, nodes: list[Node], inputs: list[Value], results: list[Value]) -> set[Value]:
+        # A reader of the unguarded value would compute it again, from a copy of the old state.
+        origins = set(results)
+        for node in reversed(nodes):
+            if rules.is_retyping(node) and node.outputs[0] in origins:
+                (source,) = node.inputs
+                if not (source.literal or source in inputs):
+                    origins.remove(node.outputs[0])
+                    origins.add(source)
+        return origins - rules.mixtures(nodes, self.stored)
 
     def _can_narrow(self, value: Value) -> bool:
         return (
@@ -106,6 +121,30 @@ class Sides:
             and jnp.issubdtype(value.aval.dtype, jnp.floating)
             and value.itemsize > self.wire.itemsize
         )
+
+
+def _anchors(nodes: list[Node], stored: list[Value], values: list[Value]) -> dict[Value, Value]:
+    """Follows the data, because two leaves of one shape may be sharded differently."""
+    leaves = DisjointSet(values)
+    for one, other in _aligned(nodes):
+        if one.shape and one.shape == other.shape:
+            leaves.add(one)
+            leaves.add(other)
+            leaves.merge(one, other)
+    found = {leaves[value]: value for value in stored}
+    return {value: found[leaves[value]] for value in values if leaves[value] in found}
+
+
+def _aligned(nodes: list[Node]) -> Iterator[tuple[Value, Value]]:
+    """Pairs of values whose elements meet, if their shapes agree."""
+    for node in nodes:
+        if not node.bodies:
+            yield from itertools.product(node.inputs, node.outputs)
+            continue
+        for body, positions in zip(node.bodies, control_flow.operand_positions(node), strict=True):
+            yield from zip(body.inputs, (node.inputs[at] for at in positions), strict=True)
+            yield from _aligned(body.nodes)
+            yield from zip(body.outputs, node.outputs, strict=False)
 
 
 def _where(values: Sequence[Value], on_host: Sequence[bool], side: bool) -> set[Value]:

@@ -1,7 +1,7 @@
 """Stages nodes as they were traced, all in one place."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,15 +11,18 @@ from jax.extend import source_info_util
 from offload_opt._compiler import control_flow
 from offload_opt._compiler.graph import Graph, Node, Value
 
+View = Callable[[Any], Any] | None
+"""For elementwise nodes on slices or views of their arrays: the type that replaces a traced one."""
 
-def bind(node: Node, operands: Sequence[Any], piece: Any = None) -> list[Any]:
-    """Stages one node. With `piece`, an elementwise node works on arrays of that type."""
+
+def bind(node: Node, operands: Sequence[Any], view: View = None) -> list[Any]:
+    """Stages one node."""
     eqn = node.eqn
     params = dict(eqn.primitive.get_bind_params(eqn.params))
-    if piece is not None:
+    if view is not None:
         for key in ("shape", "sharding"):
             if params.get(key) is not None:
-                params[key] = getattr(piece, key)
+                params[key] = getattr(view(node.outputs[0].aval), key)
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
     with source, eqn.ctx.manager:
@@ -27,19 +30,19 @@ def bind(node: Node, operands: Sequence[Any], piece: Any = None) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def run(nodes: Sequence[Node], known: dict[Value, Any], *, host: bool, piece: Any = None) -> None:
+def run(nodes: Sequence[Node], known: dict[Value, Any], *, host: bool, view: View = None) -> None:
     """Stages `nodes`, adding their results to `known`. `host` says that this is host code."""
     for node in nodes:
         operands = [read(known, value) for value in node.inputs]
-        results = run_node(node, operands, host=host, piece=piece)
+        results = run_node(node, operands, host=host, view=view)
         known.update(zip(node.outputs, results, strict=True))
 
 
-def run_node(node: Node, operands: list[Any], *, host: bool, piece: Any = None) -> list[Any]:
+def run_node(node: Node, operands: list[Any], *, host: bool, view: View = None) -> list[Any]:
     if node.bodies:
         bodies = [functools.partial(_run_graph, body, host=host) for body in node.bodies]
         return control_flow.run(node, bodies, operands)
-    results = bind(node, operands, piece)
+    results = bind(node, operands, view)
     if host and node.name in ("max", "min", "clamp"):
         return [_with_nans(results[0], operands)]
     return results

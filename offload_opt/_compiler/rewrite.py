@@ -39,24 +39,38 @@ def _is_cheap(node: Node) -> bool:
     return rules.is_fill(node)
 
 
-def sink_into_branches(graph: Graph, state: Collection[Value]) -> Graph:
+def sink_into_branches(graph: Graph, state: Collection[Value], pending: Collection[Value]) -> Graph:
     """Moves device work that only finishes a `cond`'s results into its branches.
 
-    Otherwise a branch must hand over every update before the first one can be applied.
+    Otherwise a branch must hand over every update before the first one can be applied. Work
+    stays outside if it would make the `cond` wait for more of the `pending` inputs.
     """
     nodes = list(graph.nodes)
     for cond in [n for n in nodes if n.name == "cond" and n.bodies]:
         if any(value in state for value in cond.inputs):
-            nodes = _sink(cond, nodes, graph.outputs, state)
+            nodes = _sink(cond, nodes, graph.outputs, state, _not_awaited(cond, nodes, pending))
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
+def _not_awaited(cond: Node, nodes: list[Node], pending: Collection[Value]) -> set[Value]:
+    """The `pending` inputs that `cond` does not need, and what earlier nodes make from them."""
+    earlier, needed = nodes[: nodes.index(cond)], set(cond.inputs)
+    for node in reversed(earlier):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+    found = set(pending) - needed
+    for node in earlier:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
 def _sink(
-    cond: Node, nodes: list[Node], outputs: list[Value], state: Collection[Value]
+    cond: Node, nodes: list[Node], outputs: list[Value], state: Collection[Value], late: set[Value]
 ) -> list[Node]:
     at = nodes.index(cond)
     inside = {value for value in cond.outputs if value.shape and value not in state}
-    late = set(cond.outputs) - inside
+    late = late | (set(cond.outputs) - inside)
     moved, before, after = [], nodes[:at], []
     for node in nodes[at + 1 :]:
         reads_result = not inside.isdisjoint(node.inputs)

@@ -1,5 +1,7 @@
 """Which primitives may run on the host. One that is not listed runs on the device."""
 
+from collections.abc import Collection, Sequence
+
 import jax
 import jax.numpy as jnp
 
@@ -98,6 +100,30 @@ _WHOLE_ARRAY = frozenset(
         "transpose",
     ]
 )
+
+
+_BINARY_ARITHMETIC = frozenset(["add", "div", "mul", "sub"])
+_ARITHMETIC = _BINARY_ARITHMETIC | {"abs", "convert_element_type", "neg", "rsqrt", "sqrt", "square"}
+
+
+def mixtures(nodes: Sequence[Node], stored: Collection[Value]) -> set[Value]:
+    """Floating-point results of two values that both vary with `stored`.
+
+    No simplification turns one of these into an operand, whatever else is constant.
+    """
+    varying, found = {v for node in nodes for v in node.inputs if v in stored}, set()
+    for node in nodes:
+        if node.name in _ARITHMETIC and jnp.issubdtype(node.outputs[0].aval.dtype, jnp.floating):
+            if node.name in _BINARY_ARITHMETIC and varying.issuperset(node.inputs):
+                found.update(node.outputs)
+            if not varying.isdisjoint(node.inputs):
+                varying.update(node.outputs)
+    return found
+
+
+def is_retyping(node: Node) -> bool:
+    """Whether the node only changes a weak type, which XLA does not have."""
+    return node.name == "convert_element_type" and len({v.aval.dtype for v in node.values}) == 1
 
 
 def is_fill(node: Node) -> bool:

@@ -25,7 +25,7 @@ def schedule(
     if strategy.control_flow in ("auto", "around"):
         for node, found in place.control_ports(graph, ports).items():
             state.update(itertools.compress(node.outputs, found.outputs))
-        graph = rewrite.sink_into_branches(graph, state)
+        graph = rewrite.sink_into_branches(graph, state, [v for v in times if times[v] > 0])
     graph = rewrite.copy_cheap_nodes(graph)
     touching = place.control_ports(graph, ports) if strategy.control_flow != "device" else {}
     inside = [node for node in touching if _goes_inside(node, strategy)]
@@ -49,7 +49,8 @@ def schedule(
     groups = Grouper(
         sides, strategy.limits, tasks, lambda n: _control(n, split[n], strategy)
     ).groups()
-    return Program(graph, ports, pacing.pace(list(groups), times, large))
+    paced = pacing.pace(list(groups), times, large)
+    return Program(graph, ports, pacing.pipeline(paced, times, strategy.limits))
 
 
 def _goes_inside(node: Node, strategy: Strategy) -> bool:
@@ -86,6 +87,9 @@ def _control(node: Node, ports: Ports, strategy: Strategy) -> Control:
     if node.name == "cond":
         # The GPU compiler can abort on a loop in a region in a branch.
         strategy = dataclasses.replace(strategy, control_flow="around")
+    if control_flow.is_rare(node):
+        # Its time does not count, and streaming needs the least memory.
+        strategy = dataclasses.replace(strategy, choose_streamed=True)
     bodies = []
     for body, positions in zip(node.bodies, control_flow.operand_positions(node), strict=True):
         is_predicate = node.name == "while" and body is node.bodies[0]

@@ -16,6 +16,10 @@ class Limits:
     largest_whole_leaf: int = 2**30 - 1
     """Host work on a larger leaf is cut into pieces, if it is over an eighth of all leaves."""
     smallest_piece: int = 2**24
+    pair_share: float = 1 / 32
+    """Two host calls run at once if together they hold no more than this of all leaves."""
+    idle_pair_share: float = 1 / 8
+    """The same once all inputs exist. Each call then frees an input, so only the host grows."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,9 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
+from offload_opt._compiler import control_flow
 from offload_opt._compiler.graph import Node, Value
 from offload_opt._compiler.program import Control, Pieces, Program, Region, Step, Store
-
-RARE = "offload_rare"
-"""A named scope for a `cond` that all but always takes its cheapest branch."""
 
 
 @dataclasses.dataclass
@@ -96,7 +94,7 @@ class _Tally:
                 self.need(step.node.inputs, step.ports.inputs)
                 bodies = [count(body, self.platform) for body in step.bodies]
                 if step.node.name == "cond":
-                    pick = min if RARE in str(step.node.eqn.source_info.name_stack) else max
+                    pick = min if control_flow.is_rare(step.node) else max
                     bodies = [pick(bodies, key=lambda body: (body.link, body.host_memory))]
                 for body in bodies:
                     self.traffic.add(body, step.node.eqn.params.get("length", 1))

@@ -20,6 +20,8 @@ class Array:
     nbytes: int
     on_host: bool
     row_major: bool
+    linear: bool
+    """Untiled, or in tiles as wide as the array."""
 
 
 def _arrays(text: str) -> list[Array]:
@@ -29,7 +31,10 @@ def _arrays(text: str) -> list[Array]:
         bits = re.search(r"\d+", dtype)
         axes = [int(n) for n in order.split(",") if n and shape[int(n)] > 1]
         nbytes = math.prod(shape) * (int(bits[0]) if bits else 8) // 8
-        found.append(Array(shape, nbytes, "S(5)" in rest, axes == sorted(axes, reverse=True)))
+        tile = re.search(r"T\(\d+,(\d+)\)(\()?", rest)
+        linear = not tile or (shape[-1:] == (int(tile[1]),) and not tile[2])
+        row_major = axes == sorted(axes, reverse=True)
+        found.append(Array(shape, nbytes, "S(5)" in rest, row_major, linear))
     return found
 
 
@@ -59,6 +64,10 @@ class Instruction:
 class HostCall:
     link_bytes: int
     beside_matmul: bool
+    beside_call: bool
+    """Another host call starts or ends while this one runs."""
+    retiled_bytes: int
+    """Of host arrays whose tiles are not in linear order, which the host must rearrange."""
 
 
 class Module:
@@ -119,8 +128,16 @@ class Module:
             for index, start in enumerate(order):
                 if start.is_host_call:
                     done = _completion(start, order[index:])
-                    beside = any(map(self._is_matmul, order[index + 1 : order.index(done, index)]))
-                    calls.append(HostCall(_crossing(start, done, computation), beside))
+                    during = order[index + 1 : order.index(done, index)]
+                    arrays = _operand_arrays(start, computation) + done.results
+                    calls.append(
+                        HostCall(
+                            _crossing(start, done, computation),
+                            any(map(self._is_matmul, during)),
+                            any(_belongs_to_host_call(i, computation) for i in during),
+                            sum(a.nbytes for a in arrays if a.on_host and not a.linear),
+                        )
+                    )
         return calls
 
     def link_bytes(self, name: str | None = None) -> int:
@@ -167,6 +184,10 @@ class Module:
 
 def _completion(start: Instruction, rest: list[Instruction]) -> Instruction:
     return next((i for i in rest if i.op.endswith("-done") and start.name in i.operands), start)
+
+
+def _belongs_to_host_call(i: Instruction, computation: dict[str, Instruction]) -> bool:
+    return i.is_host_call or (i.op.endswith("-done") and computation[i.operands[0]].is_host_call)
 
 
 def _operand_arrays(i: Instruction, computation: dict[str, Instruction]) -> list[Array]:

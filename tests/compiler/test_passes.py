@@ -8,13 +8,15 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import offload_opt
 from offload_opt import _compat
-from offload_opt._compiler import emit, piece_loop, readiness, rewrite, traffic
+from offload_opt._compiler import emit, piece_loop, readiness, rewrite, tiles, traffic
 from offload_opt._compiler.place import Ports
 from offload_opt._compiler.program import Pieces, Region
 from offload_opt._compiler.schedule import schedule
 from offload_opt._compiler.strategy import Limits, Strategy
 from offload_opt._compiler.trace import trace
+from offload_opt._planner import hlo
 from tests.support import assert_close, make_mesh, random_tree
 
 X = jnp.ones((8, 128))
@@ -85,12 +87,60 @@ def test_work_after_a_cond_moves_into_its_branches():
     assert [names(body.nodes)[-1] for body in cond.bodies] == ["tanh", "tanh"]
 
 
+@pytest.mark.parametrize(("ready", "sunk"), [(0, True), (1, False)])
+def test_a_cond_does_not_come_to_wait_for_a_later_input(ready, sunk):
+    def fn(x, later, s):
+        y, s = lax.cond(x[0, 0] > 0, lambda: (s * x, s + x), lambda: (x, s))
+        return y + later, s
+
+    ports = Ports([False, False, True], [False, True])
+    program = schedule(trace(fn, [X] * 3), ports, Strategy(), [0, ready, 0])
+    assert (program.graph.nodes[-1].name == "cond") == sunk
+
+
+def test_only_results_that_could_become_an_operand_are_guarded():
+    def fn(x, s):
+        s = s + x
+        return s / (s * s + 1), s
+
+    (region,) = regions(split(fn))
+    assert region.guarded == set(region.to_host)
+
+
+@pytest.mark.parametrize("weak", [False, True])
+def test_adam_makes_three_passes_and_no_copy(weak):
+    tx = offload_opt.offload(optax.scale_by_adam())
+    grads = jnp.full((256, 256), 0.5, None if weak else jnp.float32)
+    step = offload_opt.jit(tx.update, donate_argnums=(0, 1)).lower(grads, tx.init(grads))
+    module = hlo.Module(step.compile().as_text())
+    work = [i for i in module.computations[module.entry].values() if i.op != "parameter"]
+    assert [i.op for i in work if [a.dims for a in i.results] == [(256, 256)]] == ["fusion"] * 3
+
+
+@pytest.mark.parametrize(
+    ("count", "pending", "windows"),
+    [
+        (4, False, [1] * 4),
+        (16, False, [1, 1] + [2] * 14),
+        (16, True, [1] * 16),
+        (64, True, [1] + [2] * 63),
+    ],
+)
+def test_two_host_calls_run_at_once_only_if_memory_allows(count, pending, windows):
+    program = accumulate(2**22, count, [pending] * count + [0] * count)
+    assert [group.window for group in program.groups if group.hosted] == windows
+
+
+def accumulate(size, count, ready=None):
+    leaves = [jax.ShapeDtypeStruct((size,), jnp.float32)] * (2 * count)
+    graph = trace(lambda *a: [x + s for x, s in zip(a[:count], a[count:], strict=True)], leaves)
+    ports = Ports([False] * count + [True] * count, [True] * count)
+    return schedule(graph, ports, Strategy(), ready)
+
+
 def test_small_leaves_share_a_call_and_large_ones_do_not():
     def calls(size, count):
-        leaves = [jax.ShapeDtypeStruct((size,), jnp.float32)] * (2 * count)
-        graph = trace(lambda *a: [x + s for x, s in zip(a[:count], a[count:], strict=True)], leaves)
-        ports = Ports([False] * count + [True] * count, [True] * count)
-        return len(regions(schedule(graph, ports, Strategy())))
+        return len(regions(accumulate(size, count)))
 
     assert (calls(2**10, 100), calls(2**22, 10), calls(2**18, 640)) == (1, 10, 64)
 
@@ -113,14 +163,17 @@ def test_backward_order_comes_from_the_program_not_the_keys(wrap):
     jax.make_jaxpr(probe)({name: jnp.ones((128, 128)) for name in "abc"})
 
 
-@pytest.mark.parametrize("hosted", [False, True])
+@pytest.mark.parametrize(
+    ("hosted", "shape"), [(False, (128, 16)), (True, (128, 16)), (True, (128, 512))]
+)
 @pytest.mark.parametrize("spec", [None, P("data"), P(None, "data")])
 @pytest.mark.parametrize("explicit", [False, True])
-def test_pieces_give_the_whole_leafs_result(monkeypatch, hosted, spec, explicit):
+def test_pieces_give_the_whole_leafs_result(monkeypatch, hosted, shape, spec, explicit):
     if hosted:
         monkeypatch.setattr(piece_loop.lax, "platform_dependent", lambda tpu, default: tpu())
+        monkeypatch.setattr(tiles, "is_for_tpu", lambda _: True)
     inner = optax.chain(optax.clip_by_global_norm(1.0), optax.lamb(0.1))
-    args = list(random_tree(shapes=dict.fromkeys("gmvp", (128, 16))).values())
+    args = list(random_tree(shapes=dict.fromkeys("gmvp", shape)).values())
 
     def fn(g, m, v, p):
         state = optax.tree.set(inner.init(p), mu=m, nu=v * v)
