@@ -3,11 +3,12 @@
 import jax
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import offload_opt
 from benchmarks import optimizers
 from offload_opt._planner.targets import Target
-from tests.compiling import abstract_params, assert_sound, both_targets, compile_step
+from tests.compiling import assert_sound, both_targets, compile_step
 
 pytestmark = pytest.mark.compiler
 
@@ -22,11 +23,23 @@ SAMPLE = {
     "sgd",
 }
 
+# Two matrices of one shape, sharded as tensor parallelism has them.
+LEAVES = {
+    "w": ((256, 256), P("data", "model")),
+    "v": ((256, 256), P("model", "data")),
+    "b": ((512,), P("model")),
+}
+MESHES = {1: {"data": 1, "model": 1}, 4: {"data": 2, "model": 2}}
+
 
 def compile_optimizer(target_name, name, devices, mode):
-    target = Target(target_name, {"data": devices})
+    target = Target(target_name, MESHES[devices])
     tx = offload_opt.offload(optimizers.build(name), mode=mode, min_size=0)
-    params = optimizers.parameters(name, abstract_params(target))
+    leaves = {
+        key: target.abstract(jax.ShapeDtypeStruct(shape, "float32"), spec)
+        for key, (shape, spec) in LEAVES.items()
+    }
+    params = optimizers.parameters(name, leaves)
     state = offload_opt.abstract_state(tx, params)
 
     def step(params, state):

@@ -121,6 +121,23 @@ def test_init_never_holds_state_on_the_device(compiler, target, devices):
     assert executable.device_peak < 2.1 * leaf  # The parameters alone.
 
 
+def compile_first_step(name, offloaded_init):
+    target, inner = Target(name), optax.trace(0.9)
+    tx = offload(inner)
+
+    def step(params):
+        state = (tx if offloaded_init else inner).init(params)
+        return tx.update(jax.tree.map(jnp.sin, params), state)
+
+    return target.compile(jax.jit(step).trace(abstract_params(target)))
+
+
+@pytest.mark.parametrize("offloaded_init", [True, False])
+def test_state_that_the_compiler_knows_to_be_zero(compiler, target, offloaded_init):
+    executable = compiler(compile_first_step, target, offloaded_init)
+    assert executable.host_peak >= 4 * MATRICES
+
+
 def compile_zero(name, explicit):
     target = Target(name, {"data": 4}, explicit=explicit)
     tx = clipped_adamw(state_sharding=lambda path, leaf: NamedSharding(target.mesh, P("data")))

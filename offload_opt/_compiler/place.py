@@ -23,6 +23,8 @@ class Ports:
 
 def control_ports(graph: Graph, ports: Ports) -> dict[Node, Ports]:
     """The control-flow nodes that touch host state, and where their values should be."""
+    if not any(node.bodies for node in graph.nodes):
+        return {}
     stored = {v for v, on_host in zip(graph.inputs, ports.inputs, strict=True) if on_host}
     # The TPU compiler fails on complex host arrays in control flow, so they are streamed.
     stored = {value for value in stored if not rules.is_complex(value)}

@@ -111,7 +111,7 @@ class Sides:
                 if not (source.literal or source in inputs):
                     origins.remove(node.outputs[0])
                     origins.add(source)
-        return origins - rules.mixtures(nodes, self.stored)
+        return origins - rules.irreducible(nodes, self.stored)
 
     def _can_narrow(self, value: Value) -> bool:
         return (

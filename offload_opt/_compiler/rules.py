@@ -1,9 +1,12 @@
 """Which primitives may run on the host. One that is not listed runs on the device."""
 
+import functools
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from offload_opt._compiler.graph import Node, Value
 
@@ -106,19 +109,32 @@ _BINARY_ARITHMETIC = frozenset(["add", "div", "mul", "sub"])
 _ARITHMETIC = _BINARY_ARITHMETIC | {"abs", "convert_element_type", "neg", "rsqrt", "sqrt", "square"}
 
 
-def mixtures(nodes: Sequence[Node], stored: Collection[Value]) -> set[Value]:
-    """Floating-point results of two values that both vary with `stored`.
+def irreducible(nodes: Sequence[Node], stored: Collection[Value]) -> set[Value]:
+    """Floating-point results that no simplification turns into an operand, whatever is constant.
 
-    No simplification turns one of these into an operand, whatever else is constant.
+    They join two values that both vary with `stored`, or add to a decayed one.
     """
-    varying, found = {v for node in nodes for v in node.inputs if v in stored}, set()
+    varying = {value for node in nodes for value in node.inputs if value in stored}
+    decayed: set[Value] = set()
+    found: set[Value] = set()
     for node in nodes:
-        if node.name in _ARITHMETIC and jnp.issubdtype(node.outputs[0].aval.dtype, jnp.floating):
-            if node.name in _BINARY_ARITHMETIC and varying.issuperset(node.inputs):
-                found.update(node.outputs)
-            if not varying.isdisjoint(node.inputs):
-                varying.update(node.outputs)
+        if node.name not in _ARITHMETIC or varying.isdisjoint(node.inputs):
+            continue
+        (result,) = node.outputs
+        if not jnp.issubdtype(result.aval.dtype, jnp.floating):
+            continue
+        if node.name in _BINARY_ARITHMETIC and varying.issuperset(node.inputs):
+            found.add(result)
+        elif node.name == "mul" and all(v in stored or _is_fraction(v) for v in node.inputs):
+            decayed.add(result)
+        elif node.name in ("add", "sub") and not decayed.isdisjoint(node.inputs):
+            found.add(result)
+        varying.add(result)
     return found
+
+
+def _is_fraction(value: Value) -> bool:
+    return value.literal and 2**-14 < float(np.asarray(value.constant, value.aval.dtype)) < 1
 
 
 def is_retyping(node: Node) -> bool:
@@ -166,8 +182,12 @@ def is_complex(value: Value) -> bool:
 
 
 def _has_host_type(value: Value) -> bool:
-    dtype = getattr(value.aval, "dtype", None)
+    return _is_host_type(getattr(value.aval, "dtype", None))
+
+
+@functools.cache
+def _is_host_type(dtype: Any) -> bool:
     if dtype is None or jnp.issubdtype(dtype, jax.dtypes.extended):
         return False
     # The TPU compiler fails on some host code with complex numbers.
-    return dtype != jax.dtypes.float0 and not is_complex(value)
+    return dtype != jax.dtypes.float0 and not jnp.issubdtype(dtype, jnp.complexfloating)

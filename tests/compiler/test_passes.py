@@ -98,13 +98,14 @@ def test_a_cond_does_not_come_to_wait_for_a_later_input(ready, sunk):
     assert (program.graph.nodes[-1].name == "cond") == sunk
 
 
-def test_only_results_that_could_become_an_operand_are_guarded():
+@pytest.mark.parametrize(("decay", "guarded"), [(0.0, True), (0.9, False), (1 - 1e-9, True)])
+def test_only_results_that_could_become_an_operand_are_guarded(decay, guarded):
     def fn(x, s):
-        s = s + x
+        s = decay * s + x
         return s / (s * s + 1), s
 
     (region,) = regions(split(fn))
-    assert region.guarded == set(region.to_host)
+    assert region.guarded == set(region.to_host if guarded else ())
 
 
 @pytest.mark.parametrize("weak", [False, True])
