@@ -142,6 +142,12 @@ def lower_same_sharding(operands: Sequence[Any]) -> None:
             _sdy.sharding_group(operand, group)
 
 
+def dump_options(folder: str) -> dict[str, Any]:
+    """Compiler options for a dump whose HLO reads like `as_text()`. 0.10 has no other form."""
+    long_form = {"xla_dump_compact_gte": False} if jax.__version_info__ >= (0, 11) else {}
+    return {"xla_dump_to": folder, **long_form}
+
+
 def avoid_absent_accelerators(cpu_only: bool) -> None:
     """Call before any backend starts. With no TPU here, libtpu would look for a metadata server."""
     has_tpu = _hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0

@@ -34,7 +34,7 @@ def run(fn: Callable[..., Any], *args: Any, timeout: float) -> Any:
         try:
             done = subprocess.run(
                 [sys.executable, "-P", "-c", _MAIN, request, reply],
-                env=os.environ | ENVIRONMENT,
+                env=os.environ | ENVIRONMENT | {"TMPDIR": folder},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
@@ -70,3 +70,4 @@ def serve(request: Any, reply: str) -> None:
         portable = type(error) if type(error).__module__ == "builtins" else RuntimeError
         answer = pickle.dumps((True, portable(str(error) or repr(error))))
     pathlib.Path(reply).write_bytes(answer)
+    os._exit(0)  # A compile that is no longer needed may still be running.

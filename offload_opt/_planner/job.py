@@ -14,7 +14,7 @@ from offload_opt._compiler import traffic
 from offload_opt._engine import Engine
 from offload_opt._options import Options
 from offload_opt._placement import abstract_state
-from offload_opt._planner import cost, hlo
+from offload_opt._planner import cost, early, hlo
 from offload_opt._planner.report import Estimate
 from offload_opt._planner.targets import Target, bytes_refused, is_refusal
 from offload_opt._transform import OffloadedTransformation
@@ -87,11 +87,14 @@ def estimate(job: Job, strategy: str) -> Estimate:
         strategy, False, resident, on_host * sharing, moved.link // devices, seconds, sources
     )
     if resident > chip.memory:
-        return modelled  # The arguments alone are too large, and a TPU takes minutes to say so.
+        return modelled  # The arguments alone are too large.
     try:
         with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
             traced = _donation.jit(step, donate_argnums=(0, 1)).trace(params, state, batch)
-        compiled = target.compile(traced, overlap=devices == 1)
+        if chip.platform == "tpu":
+            compiled = early.assignment(traced, chip.memory)
+        else:
+            compiled = target.compile(traced, overlap=devices == 1)
     except jax.errors.JaxRuntimeError as error:
         if not is_refusal(error):
             raise

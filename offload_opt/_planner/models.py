@@ -37,6 +37,8 @@ class Transformer:
     """Rows of learned position embeddings; 0 for rotary ones, which have no parameters."""
     gated: bool
     tied: bool
+    head_width: int | None = None
+    """By default the heads divide `width` between them."""
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
@@ -45,7 +47,7 @@ class Transformer:
                 raise ValueError(
                     f"{name} must be a whole number from {least} to {limit:,}, not {value!r:.40}."
                 )
-        if self.width % self.heads or self.heads % self.kv_heads:
+        if (self.head_width is None and self.width % self.heads) or self.heads % self.kv_heads:
             raise ValueError("heads must divide width, and kv_heads must divide heads.")
         if self.size > 2 * 10**12:
             raise ValueError(
@@ -57,8 +59,9 @@ class Transformer:
         return sum(x.size for x in jax.tree.leaves(self.parameters()))
 
     def parameters(self, dtype: Any = jnp.float32, stacked: bool = True) -> dict[str, Any]:
-        width, kv = self.width, self.width // self.heads * self.kv_heads
-        layer = {"q": (width, width), "k": (width, kv), "v": (width, kv), "out": (width, width)}
+        width, head = self.width, self.head_width or self.width // self.heads
+        q, kv = head * self.heads, head * self.kv_heads
+        layer = {"q": (width, q), "k": (width, kv), "v": (width, kv), "out": (q, width)}
         layer |= {"up": (width, self.hidden), "down": (self.hidden, width), "norms": (2, width)}
         layer |= {"gate": (width, self.hidden)} if self.gated else {}
         outer = {"embed": (self.vocab, width), "norm": (width,)}
@@ -91,10 +94,10 @@ class Transformer:
 
     def _layer(self, x: jax.Array, w: dict[str, jax.Array]) -> jax.Array:
         y = _norm(x, w["norms"][0])
-        q, k, v = (
-            (y @ w[name]).reshape(*x.shape[:2], -1, self.width // self.heads) for name in "qkv"
-        )
-        x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ w["out"]
+        head = w["q"].shape[-1] // self.heads
+        q, k, v = ((y @ w[name]).reshape(*x.shape[:2], -1, head) for name in "qkv")
+        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        x += mixed.reshape(*x.shape[:2], -1) @ w["out"]
         y = _norm(x, w["norms"][1])
         hidden = (
             jax.nn.silu(y @ w["gate"]) * (y @ w["up"]) if self.gated else jax.nn.gelu(y @ w["up"])
@@ -186,4 +189,5 @@ def _from_config(config: Any) -> Transformer:
         positions=0 if gated else number("positions", "n_positions", default=1024),
         gated=gated,
         tied=bool(config.get("tie_word_embeddings", not gated)),
+        head_width=None if config.get("head_dim") is None else number("width", "head_dim"),
     )

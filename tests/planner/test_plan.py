@@ -10,9 +10,10 @@ import optax
 import pytest
 
 import offload_opt
-from offload_opt import _cli, _hardware, _rates
-from offload_opt._planner import child, models, search, targets
+from offload_opt import _cli, _compat, _hardware, _rates
+from offload_opt._planner import child, early, hlo, models, search, targets
 from offload_opt._planner.report import Estimate
+from tests import compiling
 
 GIB = 2**30
 CONFIG = {"n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 2048}
@@ -47,6 +48,24 @@ def test_a_model_that_only_fits_offloaded():
     assert (host.sources["device_peak"], resident.sources["link_bytes"]) == ("compiler", "modelled")
     assert (plan.recommended, plan.code) == ("host", "tx = offload_opt.offload(optimizer)")
     assert "[####" in str(plan)
+
+
+def plan_and_compile(name, folder):
+    target, tx = targets.Target(name, {"data": 4}), offload_opt.offload(optax.adamw(1e-3))
+    params = compiling.abstract_params(target, {"w": (2048, 4096), "v": (4096, 2048)})
+    step = offload_opt.jit(lambda p, s, g: tx.apply(g, s, p), donate_argnums=(0, 1))
+    lowered = step.lower(params, offload_opt.abstract_state(tx, params), params)
+    compiled = lowered.compile(_compat.dump_options(str(folder)))
+    return targets.Executable.of(compiled.memory_analysis(), compiled.as_text())
+
+
+@pytest.mark.compiler
+def test_the_dump_has_the_finished_compiles_figures(compiler, tmp_path):
+    assert early.read_dump(tmp_path) is None
+    whole, dumped = compiler(plan_and_compile, "v5e", tmp_path), early.read_dump(tmp_path)
+    assert dumped.device_peak == pytest.approx(whole.device_peak, rel=0.01)
+    assert dumped.host_peak == whole.host_peak
+    assert hlo.Module(dumped.text).link_bytes() == hlo.Module(whole.text).link_bytes() == 2**25
 
 
 def own_step():
@@ -133,6 +152,16 @@ def test_unknown_targets_and_missing_compilers(capsys, monkeypatch):
 def test_config_files(tmp_path, encoding):
     (tmp_path / "config.json").write_text("\r\n" + json.dumps(CONFIG, indent=1), encoding)
     assert models.find(str(tmp_path)) == models.gpt2(2, 64, 2, vocab=2048)
+
+
+def test_a_config_with_its_own_head_width(tmp_path):
+    config = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
+    config |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+    config |= {"vocab_size": 151936, "tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = models.find(str(tmp_path))
+    assert model.size == pytest.approx(0.596e9, rel=2e-3)  # Qwen3-0.6B
+    assert jax.eval_shape(model.loss, model.parameters(), jnp.zeros((1, 8), int)).shape == ()
 
 
 @pytest.mark.parametrize(
