@@ -23,7 +23,7 @@ PRESETS = {
     "quick": ([(2, 1280), (4, 3072)], [(4, 128), (8, 2048)], 3),
     "full": ([(8, 1024), (12, 1536), (16, 2304)], [(4, 128), (16, 2048)], 9),
 }
-_QUICK_SECONDS = 420
+_QUICK_SECONDS = 450
 
 
 def table(rows: list[dict[str, Any]]) -> str:
@@ -70,7 +70,7 @@ def plot(report: dict[str, Any], path: pathlib.Path) -> None:
 
     rows = [row for row in report["results"] if row["seconds"]]
     workloads = list(dict.fromkeys(row["workload"] for row in rows))
-    figure = Figure(figsize=(11, 3 * (len(workloads) + 1) // 2 + 1), layout="constrained")
+    figure = Figure(figsize=(11, 3 * ((len(workloads) + 1) // 2) + 1), layout="constrained")
     for number, workload in enumerate(workloads, 1):
         axes = figure.add_subplot(
             (len(workloads) + 1) // 2,
@@ -102,7 +102,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--preset",
         choices=list(PRESETS),
-        help="default: cpu on a CPU, otherwise quick, which starts no case after seven minutes",
+        help="default: cpu on a CPU, otherwise quick, which skips cases to end in eight minutes",
     )
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("runs/bench"))
     args = parser.parse_args(argv)
@@ -122,14 +122,17 @@ def main(argv: list[str] | None = None) -> None:
         "skipped": [],
     }
     args.out.mkdir(parents=True, exist_ok=True)
+    longest = 0.0
     for clip, size, length in itertools.product((False, True), sizes, [(1, 0), *lengths]):
         case = steps.Case(*size, *length, clip)
         name = f"{case.workload}, {case.model.size:,} parameters"
-        if preset == "quick" and time.monotonic() - began > _QUICK_SECONDS:
+        now = time.monotonic()
+        if preset == "quick" and now - began + 1.5 * longest > _QUICK_SECONDS:
             report["skipped"].append(name)
         else:
             print(name, file=sys.stderr)
             report["results"] += steps.run(case, rounds)
+            longest = max(longest, time.monotonic() - now)
         (args.out / "results.json").write_text(json.dumps(report, indent=2))
     heading = (
         f"Executed on {report['machine']}\nLink {limits['link_gb_s']:.1f} GB/s, host memory "

@@ -184,7 +184,7 @@ def _plan(args: argparse.Namespace) -> int:
         def measure(n: int) -> Any:
             label = f"{n} layers" if by_depth else f"batch {n * devices}"
             return plan.estimate(
-                _model_job(args, *sized(n)),
+                dataclasses.replace(_model_job(args, *sized(n)), hasty=True),
                 strategy,
                 args.timeout,
                 lambda line: _progress(f"{label}: {line}"),

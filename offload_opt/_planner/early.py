@@ -17,8 +17,8 @@ from offload_opt._planner.targets import Executable
 
 _ALLOCATION = re.compile(r"^allocation \d+: size (\d+), (?:color (\d+),)?(.*)", re.MULTILINE)
 _DEVICE, _HOST = "", "5"
-_MARGIN = 0.02
-"""Machine code needs room too, so this close to the capacity only the whole compile can tell."""
+SURE_SHARE = 0.99
+"""Machine code needs room too, so on a fuller chip only the whole compile can tell if it fits."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,15 +30,15 @@ class Assignment:
     text: str
 
 
-def assignment(traced: Any, capacity: int) -> Assignment | Executable:
-    """From XLA's dump if it has the expected files, and otherwise from the finished compile."""
+def assignment(traced: Any, doubtful: range) -> Assignment | Executable:
+    """From XLA's dump, unless it lacks the expected files or the device peak is `doubtful`."""
     folder = pathlib.Path(tempfile.mkdtemp())
     lowered = traced.lower()
     options = _compat.dump_options(str(folder))
     future = concurrent.futures.ThreadPoolExecutor(1).submit(lowered.compile, options)
     while not concurrent.futures.wait([future], timeout=0.2).done:
         if found := read_dump(folder):
-            if abs(found.device_peak - capacity) > _MARGIN * capacity:
+            if found.device_peak not in doubtful:
                 return found
             break
     compiled = future.result()

@@ -40,6 +40,8 @@ class Job:
     target: str
     axes: dict[str, int]
     x64: bool
+    hasty: bool = False
+    """Count a TPU that is too full to be sure of as overfull, which saves minutes."""
 
 
 def estimate(job: Job, strategy: str) -> Estimate:
@@ -88,11 +90,13 @@ def estimate(job: Job, strategy: str) -> Estimate:
     )
     if resident > chip.memory:
         return modelled  # The arguments alone are too large.
+    sure = int(early.SURE_SHARE * chip.memory) if chip.platform == "tpu" else chip.memory
+    capacity = sure if job.hasty else chip.memory
     try:
         with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
             traced = _donation.jit(step, donate_argnums=(0, 1)).trace(params, state, batch)
         if chip.platform == "tpu":
-            compiled = early.assignment(traced, chip.memory)
+            compiled = early.assignment(traced, range(sure + 1, capacity + 1))
         else:
             compiled = target.compile(traced, overlap=devices == 1)
     except jax.errors.JaxRuntimeError as error:
@@ -105,7 +109,7 @@ def estimate(job: Job, strategy: str) -> Estimate:
         )
     return dataclasses.replace(
         modelled,
-        fits=compiled.device_peak <= chip.memory,
+        fits=compiled.device_peak <= capacity,
         device_peak=compiled.device_peak,
         host_peak=compiled.host_peak * sharing,
         link_bytes=hlo.Module(compiled.text).link_bytes(),
