@@ -2,15 +2,31 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
+from offload_opt import offload
 from offload_opt._planner import hlo
 from offload_opt._planner.targets import Target
 
 both_targets = pytest.mark.parametrize("target", ["v5e", "H100"])
 SHAPES = {"w": (256, 512), "v": (512, 256), "b": (512,)}
+MATRICES = 2 * 256 * 512
+
+
+def clipped_adamw(**options):
+    schedule = optax.warmup_cosine_decay_schedule(0.0, 1e-3, 5, 50)
+    return offload(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule)), **options)
+
+
+def skipping():
+    return offload(optax.apply_if_finite(optax.adamw(1e-3), 3))
+
+
+def accumulating():
+    return offload(optax.MultiSteps(optax.adamw(1e-3), 8))
 
 
 def abstract_params(target, shapes=None, dtype=jnp.float32):

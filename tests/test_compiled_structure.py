@@ -9,8 +9,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from jax import lax
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
@@ -20,16 +18,19 @@ from offload_opt._compiler.strategy import Limits
 from offload_opt._options import Options
 from offload_opt._planner.targets import Target
 from tests import programs
-from tests.compiling import abstract_params, assert_sound, both_targets, compile_apply, compile_step
+from tests.compiling import (
+    MATRICES,
+    abstract_params,
+    accumulating,
+    assert_sound,
+    both_targets,
+    clipped_adamw,
+    compile_apply,
+    compile_step,
+    skipping,
+)
 
 pytestmark = [pytest.mark.compiler, both_targets]
-
-MATRICES = 2 * 256 * 512
-
-
-def clipped_adamw(**options):
-    schedule = optax.warmup_cosine_decay_schedule(0.0, 1e-3, 5, 50)
-    return offload(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule)), **options)
 
 
 @pytest.mark.parametrize(
@@ -56,14 +57,6 @@ def test_master_weights_move_four_bytes_unless_reloaded(compiler, target):
     ((reload, keep),) = module.branch_link_bytes()
     assert keep == 0
     assert module.link_bytes() - reload == 4 * MATRICES
-
-
-def skipping():
-    return offload(optax.apply_if_finite(optax.adamw(1e-3), 3))
-
-
-def accumulating():
-    return offload(optax.MultiSteps(optax.adamw(1e-3), 8))
 
 
 @pytest.mark.parametrize(("make", "cheap"), [(skipping, 0), (accumulating, 4)])
@@ -138,83 +131,6 @@ def test_state_that_the_compiler_knows_to_be_zero(compiler, target, offloaded_in
     assert executable.host_peak >= 4 * MATRICES
 
 
-def compile_zero(name, explicit):
-    target = Target(name, {"data": 4}, explicit=explicit)
-    tx = clipped_adamw(state_sharding=lambda path, leaf: NamedSharding(target.mesh, P("data")))
-    params = {k: target.abstract(x) for k, x in abstract_params(target).items()}
-    state = offload_opt.abstract_state(tx, params)
-    return compile_step(target, lambda p, s, g: tx.apply(g, s, p), params, state, params)
-
-
-@pytest.mark.parametrize("explicit", [False, True])
-def test_state_sharding_divides_state_and_traffic(compiler, target, explicit):
-    executable = compiler(compile_zero, target, explicit)
-    assert executable.host_arguments == 8 * MATRICES // 4
-    assert assert_sound(executable).link_bytes() == 8 * MATRICES // 4
-
-
-def compile_other_gradient_sharding(name):
-    target, tx = Target(name, {"data": 4}), offload(optax.adam(1e-3))
-    params = abstract_params(target, {"w": (512, 512)})
-    grads = {"w": target.abstract(params["w"], P(None, "data"))}
-    state = offload_opt.abstract_state(tx, params)
-    step = jax.jit(lambda p, s, g: tx.apply(g, s, p), donate_argnums=(0, 1))
-    return target.compile(step.trace(params, state, grads))
-
-
-def test_gradients_are_resharded_on_the_device(compiler, target):
-    assert (
-        assert_sound(compiler(compile_other_gradient_sharding, target)).link_bytes()
-        == 2 * 512 * 512
-    )
-
-
-def compile_square_leaves(name, make):
-    target, tx = Target(name, {"data": 2, "model": 2}), make()
-    like = jax.ShapeDtypeStruct((256, 256), jnp.float32)
-    specs = {"query": P("data", "model"), "out": P("model", "data")}
-    params = {key: target.abstract(like, spec) for key, spec in specs.items()}
-    state = offload_opt.abstract_state(tx, params)
-
-    def step(p, s):
-        return tx.apply(jax.grad(lambda p: jnp.sin(p["query"] @ p["out"]).sum())(p), s, p)
-
-    return compile_step(target, step, params, state)
-
-
-@pytest.mark.parametrize("make", [clipped_adamw, skipping])
-def test_leaves_of_one_shape_keep_their_own_shardings(compiler, target, make):
-    module = assert_sound(compiler(compile_square_leaves, target, make))
-    assert module.link_bytes() == 8 * 2 * 256 * 256 // 4
-    assert not any(call.retiled_bytes for call in module.host_calls())
-
-
-def compile_enclosed(name, wrapper):
-    target, tx = Target(name, {"data": 4}), offload(optax.adam(1e-3), min_size=1024)
-    params = abstract_params(target)
-    state = offload_opt.abstract_state(tx, params)
-
-    def step(p, s):
-        return tx.apply(jax.tree.map(jnp.sin, p), s, p)
-
-    specs = jax.tree.map(lambda x: x.sharding.spec, (params, state))
-    steps = {
-        "scan": lambda p, s: lax.scan(lambda c, _: (step(*c), None), (p, s), length=3)[0],
-        "cond": lambda p, s: lax.cond(p["b"][0] > 0, step, lambda *same: same, p, s),
-        "shard_map": jax.shard_map(step, mesh=target.mesh, in_specs=specs, out_specs=specs),
-    }
-    return compile_step(target, steps[wrapper], params, state)
-
-
-@pytest.mark.parametrize(("wrapper", "steps"), [("scan", 3), ("cond", 1), ("shard_map", 1)])
-def test_inside_a_users_control_flow(request, compiler, target, wrapper, steps):
-    if (jax.__version__, target, wrapper) == ("0.11.2", "v5e", "cond"):
-        reason = "This compiler drops the state's alias across a caller's own cond."
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
-    module = assert_sound(compiler(compile_enclosed, target, wrapper))
-    assert module.link_bytes() == steps * 8 * MATRICES // 4
-
-
 def compile_pieces(name, devices):
     limits = Limits(largest_whole_leaf=2**20, smallest_piece=2**20)
     strategy = dataclasses.replace(Options("host", 0, *[None] * 5).strategy(), limits=limits)
@@ -256,36 +172,6 @@ def test_host_calls_run_in_pairs_once_every_gradient_exists(compiler, target):
     assert len(calls) == 16
     assert sum(call.beside_call for call in calls) >= 12
     assert executable.host_peak <= 1.15 * executable.host_arguments
-
-
-def compile_replicated_state(name, in_cond):
-    target = Target(name, {"data": 4})
-
-    def fn(x, s):
-        s = lax.cond(x[0, 0] > 0, lambda: jnp.sort(x), lambda: s) if in_cond else jnp.sort(s + x)
-        return jnp.sort(x * s), s
-
-    like = jax.ShapeDtypeStruct((512, 256), jnp.float32)
-    args = target.abstract(like, P("data")), target.abstract(like, P(), "pinned_host")
-    return compile_step(target, offload_opt.on_host(fn), *args)
-
-
-@pytest.mark.parametrize("in_cond", [False, True])
-def test_streamed_state_is_resharded_on_the_device(compiler, target, in_cond):
-    assert assert_sound(compiler(compile_replicated_state, target, in_cond)).host_parameters()
-
-
-def compile_batched(name):
-    target, tx = Target(name, {"data": 4}), offload(optax.adam(1e-3))
-    params = abstract_params(target, {"w": (3, 256, 512)})
-    state = offload_opt.abstract_state(tx, params)
-    axes = (0, jax.tree.map(lambda x: 0 if x.ndim else None, state))
-    step = jax.vmap(lambda p, s: tx.apply(jax.tree.map(jnp.sin, p), s, p), axes, axes)
-    return compile_step(target, step, params, state)
-
-
-def test_inside_vmap(compiler, target):
-    assert assert_sound(compiler(compile_batched, target)).link_bytes() == 8 * 3 * 256 * 512 // 4
 
 
 def compile_auto(name):
