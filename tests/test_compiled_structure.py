@@ -55,8 +55,8 @@ def test_master_weights_move_four_bytes_unless_reloaded(compiler, target):
     make = functools.partial(clipped_adamw, master_dtype=jnp.float32)
     module = assert_sound(compiler(compile_apply, target, make, dtype=jnp.bfloat16))
     ((reload, keep),) = module.branch_link_bytes()
-    assert keep == 0
-    assert module.link_bytes() - reload == 4 * MATRICES
+    assert (reload, keep) == (8 * MATRICES, 0)
+    assert module.link_bytes() == 4 * MATRICES
 
 
 @pytest.mark.parametrize(("make", "cheap"), [(skipping, 0), (accumulating, 4)])

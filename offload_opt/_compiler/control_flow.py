@@ -1,8 +1,10 @@
 """`cond`, `switch`, `while` and `scan`: how values pass through them, and how to run them."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import lax
 
 from offload_opt import _compat
@@ -48,7 +50,8 @@ def run(node: Node, bodies: Sequence[Body], operands: Sequence[Any]) -> list[Any
     """Stages the node's control flow around new `bodies`."""
     if node.name == "cond":
         branches = [lambda body=body: body(operands[1:]) for body in bodies]
-        return lax.switch(operands[0], branches)
+        with jax.named_scope(RARE) if is_rare(node) else contextlib.nullcontext():
+            return lax.switch(operands[0], branches)
     carried = carry_positions(node)
     start = list(operands[carried.start : carried.stop])
     if node.name == "while":

@@ -7,6 +7,8 @@ import math
 import re
 from collections.abc import Iterator
 
+from offload_opt._compiler.control_flow import RARE
+
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,]*)\](?:\{([\d,]*)([^}]*)\})?")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)")
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}([^\n]*)", re.MULTILINE | re.DOTALL)
@@ -141,13 +143,13 @@ class Module:
         return calls
 
     def link_bytes(self, name: str | None = None) -> int:
-        """Both ways, for one run. A conditional counts as its dearest branch."""
+        """Both ways, for one run. A conditional counts as its dearest branch, unless `RARE`."""
         computation = self.computations[name or self.entry]
         order = list(computation.values())
         total = 0
         for index, i in enumerate(order):
             if i.op == "conditional":
-                total += max(map(self.link_bytes, i.branches))
+                total += (min if self._is_rare(i) else max)(map(self.link_bytes, i.branches))
             elif i.op == "while":
                 total += self._turns(i) * self.link_bytes(*i.callees("body"))
             elif i.op == "call":
@@ -166,6 +168,12 @@ class Module:
         )
         conditionals = (i for c in device_code for i in c.values() if i.op == "conditional")
         return [list(map(self.link_bytes, i.branches)) for i in conditionals]
+
+    def _is_rare(self, conditional: Instruction) -> bool:
+        """A TPU's conditional loses its own name, so this reads those of the work inside."""
+        inside = (i for name in conditional.branches for i in self.computations[name].values())
+        named = [i for i in inside if i.op not in _BOOKKEEPING and "/branch_" in i.attributes]
+        return bool(named) and all(RARE in i.attributes for i in named)
 
     def _turns(self, loop: Instruction) -> int:
         """A loop's trip count, or 1 where it is not a constant."""
