@@ -92,6 +92,9 @@ def plot(report: dict[str, Any], path: pathlib.Path) -> None:
             sizes = [p["parameters"] for p in points]
             (line,) = axes.plot(sizes, median, marker="o", label=name)
             axes.vlines(sizes, low, high, color=line.get_color())
+        ticks = sorted({row["parameters"] for row in rows})
+        axes.set_xticks(ticks, [f"{size / 1e6:,.1f}M" for size in ticks])
+        axes.set_xticks([], minor=True)
     figure.axes[0].legend(fontsize="small")
     figure.suptitle(f"Executed on {report['machine']['device']}, JAX {jax.__version__}")
     figure.savefig(path, dpi=110)

@@ -1,5 +1,7 @@
 """Sharded steps, read from what the TPU and CUDA compilers make."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -74,6 +76,53 @@ def test_leaves_of_one_shape_keep_their_own_shardings(compiler, target, make):
     module = assert_sound(compiler(compile_square_leaves, target, make))
     assert module.link_bytes() == 8 * 2 * 256 * 256 // 4
     assert not any(call.retiled_bytes for call in module.host_calls())
+
+
+def compile_backward_pass(name, axes):
+    target, tx = Target(name, {"data": 4}, explicit=axes != "auto"), offload(optax.adam(1e-3))
+    params = abstract_params(target, dict.fromkeys("abc", (2048, 2048)))
+    state = offload_opt.abstract_state(tx, params)
+
+    def loss(p):
+        return functools.reduce(lambda x, w: jnp.sin(x * w), p.values()).sum()
+
+    def step(p, s):
+        return tx.apply(jax.grad(loss)(p), s, p)
+
+    if axes == "manual":
+        specs = jax.tree.map(lambda x: x.sharding.spec, (params, state))
+        whole = offload_opt.jit(
+            jax.shard_map(step, in_specs=specs, out_specs=specs), donate_argnums=1
+        )
+    else:
+        whole = offload_opt.jit(step, donate_argnums=1)
+    with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
+        traced = whole.trace(params, state)
+    return target.compile(traced)
+
+
+@pytest.mark.parametrize("axes", ["auto", "explicit", "manual"])
+def test_calls_that_wait_for_the_backward_pass(compiler, target, axes):
+    module = assert_sound(compiler(compile_backward_pass, target, axes))
+    assert module.link_bytes() == 8 * 3 * 2048 * 2048 // 4
+    assert len(module.host_calls()) == 3
+
+
+def compile_partly_manual(name):
+    target, tx = Target(name, {"data": 2, "model": 2}), offload(optax.trace(0.5), min_size=0)
+    params = target.abstract(jax.ShapeDtypeStruct((256, 512), jnp.float32), P("data", "model"))
+    step = jax.shard_map(
+        lambda p, s: tx.apply(jnp.sin(p), s, p),
+        mesh=target.mesh,
+        in_specs=P("data"),
+        out_specs=P("data"),
+        axis_names={"data"},
+    )
+    return compile_step(target, step, params, offload_opt.abstract_state(tx, params))
+
+
+def test_shard_map_over_some_axes(compiler, target):
+    assert assert_sound(compiler(compile_partly_manual, target)).link_bytes() == 8 * 256 * 512 // 4
 
 
 def compile_enclosed(name, wrapper):

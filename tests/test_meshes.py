@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import offload_opt
 from offload_opt import offload
+from offload_opt._compiler import tiles
 from tests.support import (
     assert_close,
     assert_equal,
@@ -120,6 +121,26 @@ def test_inside_shard_map(inner, explicit):
     got = offload_opt.jit(step, donate_argnums=(0, 1))(params, state)
     assert_close(got, train(inner, random_tree(), steps=1))
     assert_on_host(got[1], 100)
+
+
+@both_axis_types
+@pytest.mark.parametrize("mode", ["host", "stream"])
+def test_inside_shard_map_over_some_axes(monkeypatch, mode, explicit):
+    monkeypatch.setattr(tiles, "is_for_tpu", lambda _: True)
+    mesh, inner = make_mesh(explicit, data=2, model=2), optax.trace(0.5)
+    whole = random_tree(shapes={"w": (32, 512)})
+    params = jax.device_put(whole, NamedSharding(mesh, P("data", "model")))
+    tx = offload(inner, mode=mode, min_size=0)
+    step = jax.shard_map(
+        lambda p, s: tx.apply(gradients(p), s, p),
+        in_specs=P("data"),
+        out_specs=P("data"),
+        axis_names={"data"},
+    )
+    with jax.set_mesh(mesh):
+        got = offload_opt.jit(step, donate_argnums=(0, 1))(params, tx.init(params))
+    assert_close(got, train(inner, whole, steps=1))
+    assert_on_host(got[1])
 
 
 @both_axis_types

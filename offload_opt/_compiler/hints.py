@@ -26,9 +26,7 @@ def _identity(name: str) -> Primitive:
         return primitive.bind(*primals, count=count), list(tangents[:count])
 
     def batch(xs: Any, axes: Any, *, count: int) -> Any:
-        if (
-            not name.endswith("after") and len(set(axes)) > 1
-        ):  # The operands no longer have one shape.
+        if not name.endswith("after") and len(set(axes)) > 1:  # The shapes no longer agree.
             return xs[:count], axes[:count]
         return primitive.bind(*xs, count=count), axes[:count]
 
@@ -169,7 +167,10 @@ def shard_like(x: Any, model: Any) -> Any:
     """`x`, sharded over Auto axes as `model` is."""
     if not has_hidden_sharding(model) or jax.typeof(x).shape != jax.typeof(model).shape:
         return x
-    return _shard_like_p.bind(x, model, count=1)[0]
+    if not jax.typeof(model).sharding.mesh.manual_axes:
+        return _shard_like_p.bind(x, model, count=1)[0]
+    # XLA aborts if a sharding group holds an argument or a result of a `shard_map`.
+    return opaque(_shard_like_p.bind(*opaque([x]), *opaque([model]), count=1))[0]
 
 
 _retag_p = Primitive("offload_retag")

@@ -45,9 +45,13 @@ def suitable_shapes(
 def _has_whole_tiles(aval: Any, shard: Shape | None) -> bool:
     """If `shard` is unknown, all the Auto axes might divide either of the last two axes."""
     mesh = aval.sharding.mesh
-    hidden = 1 if shard else math.prod(mesh.shape[name] for name in mesh.auto_axes)
-    lengths = (shard or aval.sharding.shard_shape(aval.shape))[-2:]
-    return all(length % (side * hidden) == 0 for length, side in zip(lengths, TILE, strict=True))
+
+    def ways(entry: Any) -> int:
+        explicit = entry if isinstance(entry, tuple) else filter(None, [entry])
+        return 1 if shard else math.prod(mesh.shape[name] for name in (*explicit, *mesh.auto_axes))
+
+    axes = zip((shard or aval.shape)[-2:], TILE, tuple(aval.sharding.spec)[-2:], strict=True)
+    return all(length % (side * ways(entry)) == 0 for length, side, entry in axes)
 
 
 def split(x: Any) -> Any:
