@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import unittest.mock
 
@@ -147,6 +148,26 @@ def test_a_huge_leaf_goes_in_pieces(compiler, target, devices):
     assert not any(call.retiled_bytes for call in module.host_calls())
     assert executable.host_peak <= 1.15 * 2 * leaf
     assert executable.device_peak <= 2 * leaf + 8 * 2**20  # Parameter, gradient, a few pieces.
+
+
+@pytest.mark.parametrize("mode", ["host", "stream"])
+@pytest.mark.parametrize("shape", [(48, 6400, 1600), (128, 3000, 1000), (2**20, 320)])
+def test_pieces_of_a_leaf_that_a_tpu_stores_transposed(compiler, target, shape, mode):
+    executable = compiler(
+        compile_apply, target, functools.partial(clipped_adamw, mode=mode), 1, {"w": shape}
+    )
+    leaf = 4 * math.prod(shape)
+    hosted = (target, mode) == ("v5e", "host")
+    assert assert_sound(executable).link_bytes() == (2 if hosted else 4) * leaf
+    assert executable.host_peak == 2 * leaf
+    assert executable.device_peak <= 2.15 * leaf
+
+
+def test_a_huge_vector_crosses_the_link_once(compiler, target):
+    executable = compiler(compile_apply, target, clipped_adamw, 1, {"w": (2**28 + 2**20,)})
+    leaf = 4 * (2**28 + 2**20)
+    assert assert_sound(executable).link_bytes() == (2 if target == "v5e" else 4) * leaf
+    assert executable.host_peak == 2 * leaf
 
 
 def compile_reference(name, row):

@@ -31,7 +31,7 @@ def _loop(step: Pieces, operands: Sequence[Any], turn: Callable[..., Arrays]) ->
     tiled = turn is _hosted_turn and _slices_hold_tiles(step)
     split, join = (tiles.split, tiles.join) if tiled else (lambda x: x,) * 2
     views = {
-        value: split(x.reshape(step.view)) if value.shape else x
+        value: split(x.transpose(step.order).reshape(step.view)) if value.shape else x
         for value, x in zip(step.inputs, operands, strict=True)
     }
     model = next(views[value] for value in step.inputs if value.shape)
@@ -47,7 +47,9 @@ def _loop(step: Pieces, operands: Sequence[Any], turn: Callable[..., Arrays]) ->
         return [written[result] for result in step.buffers]
 
     results = lax.fori_loop(0, step.view[step.axis], body, start)
-    return [join(x).reshape(value.shape) for x, value in zip(results, step.buffers, strict=True)]
+    stored_shape = [step.nodes[0].outputs[0].shape[axis] for axis in step.order]
+    back = [step.order.index(axis) for axis in range(len(step.order))]
+    return [join(x).reshape(stored_shape).transpose(back) for x in results]
 
 
 def _slices_hold_tiles(step: Pieces) -> bool:

@@ -17,20 +17,22 @@ def elementwise_runs(nodes: Sequence[Node], results: Sequence[Value]) -> list[li
     return [runs[key] for key in sorted(runs)]
 
 
-def view(values: Sequence[Value], wanted: int) -> tuple[tuple[int, ...], int] | None:
-    """A shape for arrays of one shape, and an axis of it that gives about `wanted` slices.
+def view(values: Sequence[Value], wanted: int) -> tuple[tiles.Shape, tiles.Shape, int] | None:
+    """For arrays of one shape: an order of axes, a new shape, and its axis of `wanted` slices.
 
     One axis becomes (shards, pieces, rest), so that however the array is sharded, every piece
-    takes the same part of every shard and slicing needs no collective. None if no axis divides.
+    takes the same part of every shard and slicing needs no collective. None if no axis divides,
+    or if the stored order is unknown: in any other, XLA would copy the whole leaf on every turn.
     """
-    shape = values[0].shape
+    order = tiles.stored_order(values[0].aval)
     specs = {tuple(value.aval.sharding.spec) for value in values}
-    if len(specs) > 1:
+    if order is None or len(specs) > 1:
         return None
+    shape = tuple(values[0].shape[axis] for axis in order)
     shards = max(visible_devices(value.aval) for value in values)
     best = None
-    for axis, length in enumerate(shape):
-        # A cut through one of a TPU's tiles is a copy.
+    # A cut through a TPU's tiles is a copy, and a cut of its last axis would tile the count.
+    for axis, length in enumerate(shape[:-1] if tiles.is_for_tpu(values[0].aval) else shape):
         tile = (*[1] * len(shape), *tiles.TILE)[axis + 2]
         if length % (shards * tile):
             continue
@@ -40,7 +42,7 @@ def view(values: Sequence[Value], wanted: int) -> tuple[tuple[int, ...], int] | 
         if count and (best is None or best[0][best[1]] < min(count, wanted)):
             parts = (shards, count, length // (shards * count))
             best = (*shape[:axis], *parts, *shape[axis + 1 :]), axis + 1
-    return best
+    return best and (order, *best)
 
 
 def visible_devices(aval: Any) -> int:

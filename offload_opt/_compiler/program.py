@@ -49,8 +49,10 @@ class Pieces:
     ports: Ports
     buffers: dict[Value, Value | None]
     """Each result, and the input whose memory it overwrites."""
+    order: tuple[int, ...]
+    """The leaf's axes as they are stored."""
     view: tuple[int, ...]
-    """The leaf's shape with one axis split in three: shards, pieces, rows of a piece."""
+    """Its shape in that order, with one axis split in three: shards, pieces, rows of a piece."""
     axis: int
     """The axis of `view` that counts pieces."""
     nodes: list[Node]

@@ -5,6 +5,7 @@ Elementwise work does not depend on the order, so it gets a view that lists the 
 another. That view is the same bytes, and neither side has anything to rearrange.
 """
 
+import itertools
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -42,16 +43,44 @@ def suitable_shapes(
     return shapes - {v.shape for v, shard in candidates if not _has_whole_tiles(v.aval, shard)}
 
 
+def stored_order(aval: Any) -> tuple[int, ...] | None:
+    """An array's axes from major to minor, or None if that depends on a hidden sharding.
+
+    A TPU puts last whichever two axes need the least padding to fill its tiles.
+    """
+    axes = range(len(aval.shape))
+    if len(axes) < 2 or not is_for_tpu(aval) or _has_whole_tiles(aval, None):
+        return tuple(axes)
+    if _hidden_ways(aval) > 1:
+        return None
+    shard = _visible_shard(aval)
+
+    def padding(pair: tuple[int, ...]) -> float:
+        columns, rows = (shard[axis] for axis in pair)
+        height = min(TILE[0], 1 << (rows - 1).bit_length())
+        return (-columns % TILE[1] + columns) * (-rows % height + rows) / (columns * rows)
+
+    minor, second = min(itertools.permutations(reversed(axes), 2), key=padding)
+    return (*(axis for axis in axes if axis not in (minor, second)), second, minor)
+
+
 def _has_whole_tiles(aval: Any, shard: Shape | None) -> bool:
     """If `shard` is unknown, all the Auto axes might divide either of the last two axes."""
+    lengths, ways = (shard, 1) if shard else (_visible_shard(aval), _hidden_ways(aval))
+    return all(n % (side * ways) == 0 for n, side in zip(lengths[-2:], TILE, strict=True))
+
+
+def _hidden_ways(aval: Any) -> int:
     mesh = aval.sharding.mesh
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes)
 
-    def ways(entry: Any) -> int:
-        explicit = entry if isinstance(entry, tuple) else filter(None, [entry])
-        return 1 if shard else math.prod(mesh.shape[name] for name in (*explicit, *mesh.auto_axes))
 
-    axes = zip((shard or aval.shape)[-2:], TILE, tuple(aval.sharding.spec)[-2:], strict=True)
-    return all(length % (side * ways(entry)) == 0 for length, side, entry in axes)
+def _visible_shard(aval: Any) -> Shape:
+    """`Sharding.shard_shape` fails inside a `shard_map`."""
+    sizes = aval.sharding.mesh.shape
+    names = (entry if isinstance(entry, tuple) else [entry] for entry in aval.sharding.spec)
+    ways = (math.prod(sizes[name] for name in entry if name) for entry in names)
+    return tuple(length // n for length, n in zip(aval.shape, ways, strict=True))
 
 
 def split(x: Any) -> Any:

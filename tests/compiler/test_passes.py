@@ -165,7 +165,8 @@ def test_backward_order_comes_from_the_program_not_the_keys(wrap):
 
 
 @pytest.mark.parametrize(
-    ("hosted", "shape"), [(False, (128, 16)), (True, (128, 16)), (True, (128, 512))]
+    ("hosted", "shape"),
+    [(False, (128, 16)), (True, (128, 64)), (True, (128, 512)), (True, (128, 24, 8))],
 )
 @pytest.mark.parametrize("spec", [None, P("data"), P(None, "data")])
 @pytest.mark.parametrize("explicit", [False, True])
@@ -194,7 +195,9 @@ def test_pieces_give_the_whole_leafs_result(monkeypatch, hosted, shape, spec, ex
         program = schedule(
             trace(fn, args), Ports(on_host, [False, True, True]), Strategy(limits=limits)
         )
-        assert any(isinstance(step, Pieces) and step.steps for step in program.steps())
+        order_is_hidden = hosted and spec is not None and not explicit and shape[-1] < 512
+        looped = any(isinstance(step, Pieces) and step.steps for step in program.steps())
+        assert looped != order_is_hidden
         return emit.emit(program, args)
 
     with jax.set_mesh(None if spec is None else mesh):
