@@ -163,6 +163,15 @@ def test_pieces_of_a_leaf_that_a_tpu_stores_transposed(compiler, target, shape, 
     assert executable.device_peak <= 2.15 * leaf
 
 
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_sharded_leaf_that_a_tpu_stores_transposed(compiler, target, explicit):
+    shapes = {"w": (48, 6144, 1600)}
+    executable = compiler(compile_apply, target, clipped_adamw, 4, shapes, explicit=explicit)
+    shard = math.prod(shapes["w"])  # Four bytes an element, over four devices.
+    assert assert_sound(executable).link_bytes() == (2 if target == "v5e" else 4) * shard
+    assert executable.host_peak == 2 * shard
+
+
 def test_a_huge_vector_crosses_the_link_once(compiler, target):
     executable = compiler(compile_apply, target, clipped_adamw, 1, {"w": (2**28 + 2**20,)})
     leaf = 4 * (2**28 + 2**20)

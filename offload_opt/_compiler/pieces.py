@@ -33,7 +33,7 @@ def view(values: Sequence[Value], wanted: int) -> tuple[tiles.Shape, tiles.Shape
     best = None
     # A cut through a TPU's tiles is a copy, and a cut of its last axis would tile the count.
     for axis, length in enumerate(shape[:-1] if tiles.is_for_tpu(values[0].aval) else shape):
-        tile = (*[1] * len(shape), *tiles.TILE)[axis + 2]
+        tile = {len(shape) - 2: tiles.TILE[0], len(shape) - 1: tiles.TILE[1]}.get(axis, 1)
         if length % (shards * tile):
             continue
         units = length // (shards * tile)
