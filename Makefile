@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Python 3.11 works too, but its JAX cannot run the XLA pass.
+PYTHON ?= $(shell sh .ci/find-python 3.12 3.13 3.14 || echo python3)
 VENV ?= .venv
 EXTRAS ?= recipes,test
 BIN := $(VENV)/bin
@@ -7,11 +8,11 @@ OPTAX_TESTS := optax._src.alias_test optax.contrib._common_test \
 comma := ,
 INSTALLED := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: train test test-accelerator test-exhaustive conformance bench bench-memory
+.PHONY: train test test-accelerator test-exhaustive conformance bench bench-memory constraints
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --no-compile -e '.[$(EXTRAS)]'
+	$(BIN)/python -m pip install --no-compile -c constraints.txt -e '.[$(EXTRAS)]'
 	touch $@
 
 train: $(INSTALLED)
@@ -34,3 +35,8 @@ bench: $(INSTALLED)
 
 bench-memory: $(INSTALLED)
 	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+# Needs uv. Pins the newest versions that the extras allow; run .ci/run before committing them.
+constraints:
+	uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-header \
+		--no-annotate --extra recipes --extra test --extra cuda --extra lint -o constraints.txt $(ARGS)

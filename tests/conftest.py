@@ -38,6 +38,14 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(wanted, items)
 
 
+def pytest_runtest_setup(item):
+    from tests.support import require_compiler
+
+    for mark in item.iter_markers("compiler"):
+        for platform in mark.args:
+            require_compiler(platform)
+
+
 class Compiler:
     """Runs functions in one long-lived child that has the real compilers, and may abort."""
 
@@ -47,10 +55,9 @@ class Compiler:
     def __call__(self, fn, target, *args, **kwargs):
         from offload_opt import _hardware
         from offload_opt._planner import targets
+        from tests.support import require_compiler
 
-        if not targets.has_compiler(_hardware.find(target).platform):
-            skip = pytest.fail if os.environ.get("REQUIRE_COMPILERS") else pytest.skip
-            skip(f"the compiler for {target} is not installed")
+        require_compiler(_hardware.find(target).platform)
         with unittest.mock.patch.dict(os.environ, targets.ENVIRONMENT):
             context = multiprocessing.get_context("spawn")
             self.pool = self.pool or concurrent.futures.ProcessPoolExecutor(1, context)

@@ -1,14 +1,18 @@
 """What the tests share."""
 
+import importlib
+import os
 import pathlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.sharding import AxisType
 
 import offload_opt
+from offload_opt._planner import targets
 
 ROOT = pathlib.Path(__file__).parent.parent
 HOST = "pinned_host"
@@ -97,3 +101,21 @@ class count_compiles:
 
     def __exit__(self, *_):
         jax.monitoring.unregister_event_duration_listener(self._listen)
+
+
+def import_nnx():
+    """Skips the caller where Flax is absent, or does not import on this JAX."""
+    try:
+        return importlib.import_module("flax.nnx")
+    except Exception as error:
+        if os.environ.get("REQUIRE_FLAX"):
+            raise
+        pytest.skip(f"Flax does not import: {error!r}", allow_module_level=True)
+
+
+def require_compiler(platform):
+    """REQUIRE_COMPILERS lists the platforms whose absence is a failure. 1 stands for both."""
+    if not targets.has_compiler(platform):
+        required = os.environ.get("REQUIRE_COMPILERS", "")
+        stop = pytest.fail if required == "1" or platform in required else pytest.skip
+        stop(f"the {platform} compiler is not installed")

@@ -5,10 +5,10 @@ import re
 import jax
 import pytest
 
-from tests.planner.test_plan import needs
-from tests.support import HOST, ROOT, assert_close, kinds
+from tests.support import HOST, ROOT, assert_close, import_nnx, kinds
 
 pytest.importorskip("equinox")
+import_nnx()
 pytestmark = pytest.mark.slow
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -24,7 +24,11 @@ def offloaded_state(names):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[needs("tpu")] if page.stem == "planning" else [])
+        pytest.param(
+            page,
+            id=page.name,
+            marks=[pytest.mark.compiler("cuda")] if page.stem == "planning" else [],
+        )
         for page in PAGES
         if blocks(page, "python")
     ],

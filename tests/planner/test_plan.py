@@ -19,18 +19,12 @@ GIB = 2**30
 CONFIG = {"n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 2048}
 
 
-def needs(platform):
-    missing = not (targets.has_compiler(platform) or os.environ.get("REQUIRE_COMPILERS"))
-    return pytest.mark.skipif(missing, reason=f"no {platform} compiler")
-
-
 def run(capsys, *argv):
     status = _cli.main(list(map(str, argv)))
     return status, *capsys.readouterr()
 
 
-@needs("tpu")
-@pytest.mark.compiler
+@pytest.mark.compiler("tpu")
 @pytest.mark.slow
 def test_a_model_that_only_fits_offloaded():
     params = [jax.ShapeDtypeStruct((2**14, 2**13), jnp.float32)] * 12
@@ -77,8 +71,7 @@ def own_step():
     )
 
 
-@needs("cuda")
-@pytest.mark.compiler
+@pytest.mark.compiler("cuda")
 @pytest.mark.slow
 def test_json_for_a_users_step_on_a_mesh(capsys):
     status, out, err = run(
