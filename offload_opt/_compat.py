@@ -1,7 +1,9 @@
 """Every difference between the supported JAX versions, and every use of JAX's internals."""
 
+import inspect
 import itertools
 import os
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import distributed as _distributed
 from jax._src import hardware_utils as _hardware_utils
+from jax._src import util as _util
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lib.mlir.dialects import hlo as _hlo
 from jax._src.lib.mlir.dialects import sdy as _sdy
@@ -84,6 +87,39 @@ def retyped(x: Any) -> Any:
     if x.sharding.memory_kind != HOST_KIND:
         return x
     return x._rewrap_with_aval_and_sharding(x.aval.update(memory_space=HOST), x.sharding)
+
+
+def alias(x: Any) -> Any:
+    """Another array object on the same buffers. A NumPy view that it caches dies with it."""
+    is_plain = isinstance(x, _array.ArrayImpl)
+    return x._rewrap_with_aval_and_sharding(x.aval, x.sharding) if is_plain else x
+
+
+def forget_views(arrays: Sequence[Any]) -> None:
+    """On 0.11, `device_get` leaves a NumPy view in each array, which then cannot be donated.
+
+    This can go when `test_buffers_are_reused_after` passes without it.
+    """
+    if jax.__version_info__[:2] == (0, 11):
+        for x in arrays:
+            if isinstance(x, _array.ArrayImpl) and x.committed and not x.is_deleted():
+                for part in (*(x._arrays if x._npy_value is not None else ()), x):
+                    part._replace_with(alias(part))
+
+
+def clear_with_jax(cache: Any) -> None:
+    """Has `jax.clear_caches` call `cache.cache_clear`, for as long as `cache` lives."""
+    _util.register_cache(cache, "offload_opt.jit")
+
+
+def is_under_pmap() -> bool:
+    """`pmap` is a `shard_map` inside a `jit`, and only the call stack tells it from those."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return False
+    return any(
+        frame.f_globals.get("__name__") == "jax._src.pmap"
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 def abstract_type(like: Any, space: Any) -> Any:

@@ -4,8 +4,7 @@ The files are plain Orbax v1 checkpoints: Orbax reads ours, and these functions 
 """
 
 import contextlib
-import os
-import pathlib
+import operator
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -13,25 +12,39 @@ import jax
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
-from offload_opt import _capacity, _compat, _observer, _placement
-from offload_opt._flat import Flat, is_array
+from offload_opt import _capacity, _placement
+from offload_opt._checkpoints import folders, leaves
+from offload_opt._checkpoints.folders import PathLike
+from offload_opt._flat import Flat
 
 __all__ = ["CheckpointError", "Manager", "restore", "save"]
 
-_PathLike = str | os.PathLike[str]
+_WRITE_ADVICE = (
+    "Check the folder, its permissions and the free disk space. Earlier checkpoints are whole."
+)
+_READ_ADVICE = "It is missing, truncated or damaged. Restore an earlier one."
+_REFUSED = "Nothing was written."
 
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be written or read. Other checkpoints are untouched."""
 
 
-def save(path: _PathLike, tree: Any) -> None:
-    """Writes a pytree of arrays to a new folder, which appears whole or not at all."""
-    with _context(tree), _reporting(f"write {path}", _WRITE_ADVICE):
-        ocp.save(_absolute(path), tree)
+def save(path: PathLike, tree: Any) -> None:
+    """Writes a pytree of arrays, numbers and strings to a new folder, whole or not at all.
+
+    Example:
+      >>> path = tempfile.mkdtemp() + "/first"
+      >>> checkpoint.save(path, {"w": jnp.ones(2), "epoch": 3})
+      >>> checkpoint.restore(path, {"w": jnp.zeros(2), "epoch": 0})
+      {'epoch': 3, 'w': Array([1., 1.], dtype=float32)}
+    """
+    writing = _start(path, tree, wait=True)
+    with _reporting(f"write {path}", _WRITE_ADVICE):
+        writing.result()
 
 
-def restore(path: _PathLike, target: Any) -> Any:
+def restore(path: PathLike, target: Any) -> Any:
     """Reads a checkpoint into the shardings and memories of `target`.
 
     Args:
@@ -44,12 +57,11 @@ def restore(path: _PathLike, target: Any) -> Any:
             "restore needs a target, because Orbax does not store memory kinds. Pass a pytree such "
             'as {"params": params, "opt_state": offload_opt.abstract_state(tx, params)}.'
         )
-    abstract = jax.tree.map(_abstract, target)
+    abstract = jax.tree.map(leaves.abstract, target)
     with _reporting(f"read {path}", _READ_ADVICE):
-        stored = ocp.metadata(_absolute(path)).metadata
-        if not jax.tree.leaves(stored):
-            raise ValueError("it lists no arrays.")
-    if difference := _difference(stored, abstract):
+        stored = ocp.metadata(folders.locate(path)).metadata
+    # Orbax lists nothing if a leaf was stored as a bool. It can still load that, or say why not.
+    if jax.tree.leaves(stored) and (difference := leaves.difference(stored, abstract)):
         raise CheckpointError(
             f"{path} holds another model or optimizer: {difference}. Restore it with the settings "
             "that saved it, or choose another folder."
@@ -58,72 +70,83 @@ def restore(path: _PathLike, target: Any) -> Any:
         x for x in Flat.of(abstract, ()).arrays if isinstance(x, jax.ShapeDtypeStruct)
     )
     with _context(abstract), _reporting(f"read {path}", _READ_ADVICE):
-        return jax.tree.map(_compat.retyped, ocp.load(_absolute(path), abstract))
+        return jax.tree.map(leaves.restored, target, ocp.load(folders.locate(path), abstract))
 
 
 class Manager:
-    """A folder of numbered checkpoints, of which the latest `keep` are kept. A context manager."""
+    """A folder of numbered checkpoints, of which the latest `keep` are kept. A context manager.
 
-    def __init__(self, directory: _PathLike, *, keep: int = 3) -> None:
-        if keep < 1:
+    Opening one changes nothing, so other jobs may read the folder while one saves to it.
+
+    Example:
+      >>> with checkpoint.Manager(tempfile.mkdtemp(), keep=2) as saves:
+      ...     saves.save(100, {"w": jnp.ones(2)})
+      ...     saves.latest_step
+      100
+    """
+
+    def __init__(self, directory: PathLike, *, keep: int = 3) -> None:
+        if operator.index(keep) < 1:
             raise ValueError(f"keep must be 1 or more, not {keep}.")
-        self._directory = _absolute(directory)
+        self._directory, self._keep = folders.locate(directory), keep
+        self._writing: tuple[int, Any] | None = None
+        if not self._directory.exists():  # One that exists may hold checkpoints to read.
+            with _reporting(f"open {directory}", _REFUSED):
+                folders.require_plain_name(self._directory)
         with _reporting(f"open {directory}", _WRITE_ADVICE):
-            self._checkpointer = ocp.training.Checkpointer(
-                self._directory,
-                preservation_policy=ocp.training.preservation_policies.LatestN(keep),  # pyright: ignore
-                cleanup_tmp_directories=True,
-            )
+            self._directory.mkdir(parents=True, exist_ok=True)
 
     @property
     def latest_step(self) -> int | None:
-        """The last step that was saved whole."""
-        self.wait()
-        latest = self._checkpointer.latest
-        return None if latest is None else latest.step
+        """The last step that was saved whole, by this job or another."""
+        return max(self._steps(), default=None)
 
     def save(self, step: int, tree: Any, *, wait: bool = True) -> None:
-        """Writes `tree` as checkpoint `step`.
+        """Writes `tree` as checkpoint `step`, which must be later than all in the folder.
 
         With `wait=False` the files are written in the background, and the arrays may be donated
         at once. That takes a copy of the host state until the write ends.
         """
-        self.wait()
-        if not wait:
-            tree = jax.tree.map(_placement.snapshot, tree)
-        with (
-            _context(tree, throttle=wait),
-            _reporting(f"write step {step} to {self._directory}", _WRITE_ADVICE),
-        ):
-            self._checkpointer.save_async(int(step), tree, force=True)
+        if (number := int(step)) < 0:
+            raise ValueError(f"step must be 0 or more, not {step}.")
+        if later := [found for found in self._steps() if found >= number]:
+            raise CheckpointError(
+                f"Cannot save step {number}: {self._directory} already has steps {later}, and a "
+                f"restart would resume from {later[-1]}. To roll back, move those folders away, "
+                f"or save to another directory. {_REFUSED}"
+            )
+        self._writing = number, _start(self._directory / str(number), tree, wait=wait)
         if wait:
             self.wait()
 
     def restore(self, target: Any, step: int | None = None) -> Any:
         """As the function `restore`, for `step` or else the latest."""
-        latest = self.latest_step
-        steps = [checkpoint.step for checkpoint in self._checkpointer.checkpoints]
-        step = latest if step is None else step
-        if step not in steps:
+        steps = self._steps()
+        chosen = max(steps, default=None) if step is None else int(step)
+        if chosen not in steps:
             raise CheckpointError(
                 f"{self._directory} has no such checkpoint. Its steps are {steps}."
             )
-        return restore(f"{self._directory}/{step}", target)
+        try:
+            return restore(self._directory / str(chosen), target)
+        except CheckpointError:
+            if step is not None or chosen in self._steps():
+                raise
+        return self.restore(target)  # Another job replaced it with a later one as we read.
 
     def wait(self) -> None:
         """Waits for a background save, and raises its error if it failed."""
-        with _reporting(f"write to {self._directory}", _WRITE_ADVICE):
-            try:
-                self._checkpointer.wait()
-            except Exception:
-                self._checkpointer.reload()  # Or Orbax would go on listing the failed step.
-                raise
+        if self._writing is None:
+            return
+        (step, writing), self._writing = self._writing, None
+        with _reporting(f"write step {step} to {self._directory}", _WRITE_ADVICE):
+            writing.result()
+        if jax.process_index() == 0:
+            with _reporting(f"delete old steps in {self._directory}", f"Step {step} is whole."):
+                folders.prune(self._directory, step, self._keep)
 
     def close(self) -> None:
-        try:
-            self.wait()
-        finally:
-            self._checkpointer.close()
+        self.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -131,11 +154,26 @@ class Manager:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _steps(self) -> list[int]:
+        self.wait()
+        with _reporting(f"list {self._directory}", "Check the folder and its permissions."):
+            return folders.steps(self._directory)
 
-_WRITE_ADVICE = (
-    "Check the folder, its permissions and the free disk space. Earlier checkpoints are whole."
-)
-_READ_ADVICE = "It is missing, truncated or damaged. Restore an earlier one."
+
+def _start(path: PathLike, tree: Any, *, wait: bool) -> Any:
+    """Checks everything that can be checked, and then begins to write."""
+    folder = folders.locate(path)
+    with _reporting(f"write {path}", _REFUSED):
+        folders.require_plain_name(folder)
+        if folder.exists():
+            raise ValueError("it exists already. Choose another name, or move it away.")
+        tree = leaves.storable(tree)
+    if not wait:
+        tree = jax.tree.map(
+            lambda x: x.copy() if isinstance(x, np.ndarray) else _placement.snapshot(x), tree
+        )
+    with _context(tree, throttle=wait), _reporting(f"write {path}", _WRITE_ADVICE):
+        return ocp.save_async(folder, tree)
 
 
 @contextlib.contextmanager
@@ -148,21 +186,11 @@ def _reporting(action: str, advice: str) -> Iterator[None]:
         root = error
         while isinstance(root.__cause__, Exception):
             root = root.__cause__
-        cause = " ".join(str(root).split(" [")[0].split())[:400]
-        raise CheckpointError(f"Could not {action}: {cause}\n{advice}") from error
-
-
-def _absolute(path: _PathLike) -> str:
-    text = os.fspath(path)
-    return text.rstrip("/") if "://" in text else str(pathlib.Path(text).expanduser().absolute())
-
-
-def _abstract(x: Any) -> Any:
-    if not isinstance(x, jax.Array | jax.ShapeDtypeStruct):
-        return x
-    sharding = _observer.sharding_of(x) or getattr(x, "sharding", None)
-    sharding = sharding or jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+        # TensorStore appends its source locations and its whole specification, in brackets.
+        cause = str(root) if advice == _REFUSED else str(root).split(" [")[0]
+        raise CheckpointError(
+            f"Could not {action}: {' '.join(cause.split())[:400]}\n{advice}"
+        ) from error
 
 
 def _context(tree: Any, throttle: bool = True) -> Any:
@@ -179,24 +207,3 @@ def _context(tree: Any, throttle: bool = True) -> Any:
     if throttle:
         context.memory.transfer_concurrent_bytes = limit
     return context
-
-
-def _difference(stored: Any, target: Any) -> str | None:
-    """Orbax stores every container as a dict or a list, so leaves are compared by name."""
-
-    def by_name(tree: Any) -> dict[str, Any]:
-        leaves = jax.tree.leaves_with_path(tree)
-        return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
-
-    found, wanted = by_name(stored), by_name(target)
-    for name, x in wanted.items():
-        if name not in found:
-            return f"it has no {name}"
-        if not (is_array(x) and is_array(found[name])) or jax.numpy.issubdtype(
-            x.dtype, jax.dtypes.extended
-        ):
-            continue
-        theirs, ours = ((np.dtype(y.dtype).name, tuple(y.shape)) for y in (found[name], x))
-        if theirs != ours:
-            return f"its {name} is {theirs[0]}{list(theirs[1])}, not {ours[0]}{list(ours[1])}"
-    return next((f"it also has {name}" for name in found if name not in wanted), None)

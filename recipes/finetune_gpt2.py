@@ -34,7 +34,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         help="bfloat16 keeps float32 master weights",
     )
     add("--accumulate", type=options.at_least(1), default=1, help="micro-batches in a step")
-    add("--export", type=pathlib.Path, help="write the result here, for Transformers")
+    add("--export", type=options.local_folder, help="write the result here, for Transformers")
     return parser.parse_args(argv)
 
 

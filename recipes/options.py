@@ -30,6 +30,15 @@ def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
     return number
 
 
+def local_folder(text: str) -> pathlib.Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(
+            f"{text} is a URL, and this must be a folder. Mount the bucket, as with gcsfuse, or "
+            "write to a local folder and copy it"
+        )
+    return pathlib.Path(text).expanduser()
+
+
 def parser(description: str | None, name: str) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -43,7 +52,7 @@ def parser(description: str | None, name: str) -> argparse.ArgumentParser:
     add("--field", default="text", help="the JSON Lines field that holds the text")
     add(
         "--out",
-        type=pathlib.Path,
+        type=local_folder,
         default=pathlib.Path("runs", name),
         help="for metrics, the plot and checkpoints",
     )

@@ -1,10 +1,12 @@
 """Checkpoints."""
 
+import enum
 import resource
 import signal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax.sharding import NamedSharding
@@ -160,3 +162,135 @@ def test_the_first_releases_checkpoint_opens():
     assert_close(got, want)
     assert got["opt_state"].master.fingerprint == want["opt_state"].master.fingerprint
     assert_on_host(got["opt_state"])
+
+
+Phase = enum.IntEnum("Phase", "WARM_UP DECAY")
+ONES = {"x": np.ones(2, np.float32)}
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_every_kind_of_leaf_comes_back_as_it_was(tmp_path, wait):
+    scalars = [True, False, np.True_, np.float32(2.5), np.int8(-2), np.float64(0.1), 1j, 2**63]
+    tree = [
+        *scalars,
+        Phase.DECAY,
+        "é\r\n",
+        np.str_("a"),
+        np.array(3),
+        None,
+        {"a.b": 1},
+    ]
+    with checkpoint.Manager(tmp_path / "a*b? [c") as saves:
+        saves.save(np.int64(1), tree, wait=wait)
+        restored = saves.restore(tree)
+    assert restored == tree
+    assert list(map(type, restored)) == list(map(type, tree))
+
+
+def test_a_bool_that_the_first_release_stored_opens(tmp_path):
+    ocp.save(tmp_path / "a", ONES | {"done": True})
+    assert checkpoint.restore(tmp_path / "a", ONES | {"done": False})["done"] is True
+
+
+def donated():
+    x = jnp.ones(2)
+    x.delete()
+    return x
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "cause"),
+    [
+        ("run[lr=0.1]", lambda: 1, "path with"),
+        ("a\\b", lambda: 1, "backslash"),
+        ("run", lambda: None, "no arrays"),
+        ("run", lambda: b"bytes", r"tree\['x'\] is a bytes"),
+        ("run", lambda: abs, "is a builtin"),
+        ("run", lambda: 2**64, "64 bits"),
+        ("run", lambda: jnp.zeros((0, 2)), "no elements"),
+        ("run", lambda: np.array(["a"]), "arrays of numbers"),
+        ("run", lambda: np.timedelta64(1, "s"), "arrays of numbers"),
+        ("run", lambda: {"a.b": 1, "a": {"b": 2}}, "under one name"),
+        ("run", donated, "donated"),
+    ],
+)
+def test_what_would_not_restore_is_refused_before_writing(tmp_path, name, make, cause):
+    with pytest.raises(checkpoint.CheckpointError, match=cause) as refusal:
+        checkpoint.save(tmp_path / name, {"x": make()})
+    assert "disk" not in str(refusal.value)
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_our_own_checkpoints_are_deleted(tmp_path):
+    run = tmp_path / "run"
+    checkpoint.save(tmp_path / "elsewhere", ONES)
+    for name in ("2", "3", "04"):
+        checkpoint.save(run / name, ONES)
+    (run / "1").symlink_to(tmp_path / "elsewhere")
+    (run / "2" / "notes.txt").write_text("mine")
+    (run / "5.orbax-checkpoint-tmp").mkdir()
+    (run / "6").write_text("mine")
+    (run / "2024").mkdir()
+    with checkpoint.Manager(run, keep=1) as saves:
+        assert saves.latest_step == 3
+        saves.save(7, ONES)
+        with pytest.raises(checkpoint.CheckpointError, match="exists already"):
+            saves.save(2024, ONES)
+    assert {x.name for x in run.iterdir()} == {"1", "2", "04", "6", "7", "2024"}
+    assert_equal(checkpoint.restore(run / "1", ONES), ONES)
+
+
+def test_a_reader_changes_nothing_and_sees_new_steps(tmp_path):
+    unfinished = tmp_path / "9.orbax-checkpoint-tmp"
+    unfinished.mkdir()
+    with checkpoint.Manager(tmp_path) as trainer, checkpoint.Manager(tmp_path, keep=1) as reader:
+        for step in (1, 2):
+            trainer.save(step, {"step": step})
+            assert reader.restore({"step": 0}) == {"step": step}
+    assert {x.name for x in tmp_path.iterdir()} == {"1", "2", unfinished.name}
+
+
+def test_a_reader_moves_on_if_the_trainer_replaces_its_step(tmp_path, monkeypatch):
+    trainer, restore = checkpoint.Manager(tmp_path, keep=1), checkpoint.restore
+    trainer.save(1, {"step": 1})
+
+    def overtaken(path, target):
+        if trainer.latest_step == 1:
+            trainer.save(2, {"step": 2})
+        return restore(path, target)
+
+    monkeypatch.setattr(checkpoint, "restore", overtaken)
+    assert checkpoint.Manager(tmp_path).restore({"step": 0}) == {"step": 2}
+
+
+def test_a_rollback_is_refused_until_the_later_steps_are_moved(tmp_path):
+    with checkpoint.Manager(tmp_path, keep=2) as saves:
+        for step in (40, 50):
+            saves.save(step, {"step": step})
+        with pytest.raises(checkpoint.CheckpointError, match=r"already has steps \[50\]"):
+            saves.save(41, {"step": 41})
+        (tmp_path / "50").rename(tmp_path / "abandoned")
+        saves.save(41, {"step": 41})
+        assert saves.restore({"step": 0}) == {"step": 41}
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("action", ["save", "save, then plain jit", "background", "device_get"])
+def test_buffers_are_reused_after(tmp_path, action, devices):
+    def addresses(state):
+        shards = (shard for x in jax.tree.leaves(state) if x.ndim for shard in x.addressable_shards)
+        return [shard.data.unsafe_buffer_pointer() for shard in shards]
+
+    params = random_tree(shapes={"w": (256, 256)})
+    if devices > 1:
+        params = jax.device_put(params, NamedSharding(make_mesh(data=devices), P("data")))
+    jit = jax.jit if "plain" in action else offload_opt.jit
+    step = jit(lambda p, s: TX.apply(gradients(p), s, p), donate_argnums=(0, 1))
+    params, state = jax.block_until_ready(step(params, TX.init(params)))
+    before = addresses(state)
+    with checkpoint.Manager(tmp_path) as saves:
+        if action == "device_get":
+            jax.device_get(state)
+        else:
+            saves.save(1, state, wait=action != "background")
+        assert addresses(step(params, state)[1]) == before

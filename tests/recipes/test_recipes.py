@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from tests.recipes.running import SMALL, finish, loopback_address, losses, start
-from tests.support import assert_close, assert_equal
+from tests.support import assert_close, assert_equal, import_nnx
 
 pytest.importorskip("tokenizers")
-from orbax.checkpoint import v1 as ocp
+import_nnx()
+from orbax.checkpoint import v1 as ocp  # noqa: E402
 
 from recipes import data, finetune_gpt2, gpt2
 
@@ -147,3 +148,12 @@ def test_llama_on_two_processes_matches_one_and_resumes_on_one(tmp_path):
     (tmp_path / "two/checkpoints/4").rename(tmp_path / "set aside")
     assert "Resumed from step 2" in finish(start(*common, "--out", tmp_path / "two"))
     assert_close(final_state(tmp_path / "two", 4), want, atol=1e-4)
+
+
+@pytest.mark.parametrize("flag", ["--out", "--export"])
+def test_a_url_does_not_become_a_local_folder(tmp_path, monkeypatch, capsys, flag):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        finetune_gpt2.main(["--model", "tiny", flag, "gs://bucket/run"])
+    assert "is a URL" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
