@@ -75,6 +75,13 @@ class Call:
         leaves, structure = jax.tree.flatten(dynamic)
         return cls(leaves, structure, tuple((key, type(x), x) for key, x in fixed.items()))
 
+    def key(self) -> tuple[Any, ...]:
+        """Holds the hash too: an object that was changed in place still equals itself."""
+        try:
+            return self.structure, self.static, hash((self.structure, self.static))
+        except TypeError as error:
+            raise ValueError(f"Static arguments must be hashable: {error}") from None
+
     def rebuild(self, leaves: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = self.structure.unflatten(leaves)
         args = list(args)

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -40,8 +42,8 @@ class Jitted:
     def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
         jax.jit(fun, **options)  # Checks the options, in JAX's words.
         functools.update_wrapper(self, fun, updated=())
+        self._fun, self._given = fun, options
         options = dict(options)
-        self._fun = fun
         self._static = Choice.of(
             fun, options.pop("static_argnums", None), options.pop("static_argnames", None)
         )
@@ -55,18 +57,24 @@ class Jitted:
         self._programs: dict[Any, _stages.Reordered] = {}
         self._last: tuple[Any, _stages.Reordered, dict[int, Any]] | None = None
         """The last call's key, program and loose arguments. A training loop repeats them."""
+        _compat.clear_with_jax(self)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        module = sys.modules.get(getattr(self, "__module__", "__main__"))
+        name = getattr(self, "__qualname__", "")
+        # A decorated function has lost its name to this object, so `pickle` cannot find it.
+        if getattr(module, name, None) is self and self.__module__ != "__main__":
+            return name
+        return Jitted, (self._fun, self._given)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+            return self._fun(*args, **kwargs)
         call = Call.of(args, kwargs, self._static)
-        key = (
-            call.structure,
-            call.static,
-            _compat.trace_context(),
-            *map(_compat.identity, call.leaves),
-        )
+        key = (call.key(), _compat.trace_context(), *map(_compat.identity, call.leaves))
         if self._last and self._last[0] == key and not _compat.is_staging():
             _, program, moves = self._last
             leaves = call.leaves
@@ -80,7 +88,7 @@ class Jitted:
                 _compat.is_staging() or any(isinstance(x, _compat.Tracer) for x in leaves)
             )
             self._last = (key, program, moves) if concrete else None
-        return program.results(program.jitted(*program.arguments(leaves)))
+        return program.run(program.jitted, leaves)
 
     def trace(self, *args: Any, **kwargs: Any) -> _stages.Traced:
         program, leaves = self._prepare(Call.of(args, kwargs, self._static))
@@ -93,19 +101,20 @@ class Jitted:
         return self.trace(*args, **kwargs).out_info
 
     def clear_cache(self) -> None:
+        self._arguments.clear()
         self._programs.clear()
         self._last = None
+
+    cache_clear = clear_cache  # What `jax.clear_caches` calls.
 
     def _cache_size(self) -> int:
         return len(self._programs)
 
     def _prepare(self, call: Call) -> tuple[_stages.Reordered, list[Any]]:
-        shape = (call.structure, call.static)
-        try:
-            known = self._arguments.get(shape)
-        except TypeError as error:
-            raise ValueError(f"Static arguments must be hashable: {error}") from None
-        arguments = known or self._arguments.setdefault(shape, self._describe(call))
+        shape = call.key()
+        arguments = self._arguments.get(shape) or self._arguments.setdefault(
+            shape, self._describe(call)
+        )
         nested = _compat.is_staging() or any(isinstance(x, _compat.Tracer) for x in call.leaves)
         leaves = call.leaves if nested else committed(call.leaves, arguments)
         signature = tuple(map(_signature, leaves))
@@ -135,28 +144,28 @@ class Jitted:
     ) -> _stages.Reordered:
         fun, call = self._fun, dataclasses.replace(call, leaves=[])
         shardings = [_observer.sharding_of(x) for x in leaves]
-        tracers: list[Any] = []
+        slipped: list[bool] = []
 
         def flat_fun(*flat: Any) -> Any:
-            tracers[:] = flat
-            for tracer, sharding in zip(flat, shardings, strict=True):
-                _observer.note_sharding(tracer, sharding)
-            args, kwargs = call.rebuild(flat)
-            return fun(*args, **kwargs)
+            with _observer.observing() as observer:
+                for tracer, sharding in zip(flat, shardings, strict=True):
+                    _observer.note_sharding(tracer, sharding)
+                args, kwargs = call.rebuild(flat)
+                results = fun(*args, **kwargs)
+            slipped[:] = [id(x) in observer.slipped for x in flat]
+            return results
 
         flat_fun.__name__ = getattr(fun, "__name__", "step")
         inner = jax.jit(flat_fun)
-        with _observer.observing() as observer:
-            traced = inner.trace(*leaves)
+        traced = inner.trace(*leaves)
         donated = [] if nested else [i for i, flag in enumerate(arguments.donated) if flag]
         for index in donated:
-            if id(tracers[index]) in observer.slipped:
+            if slipped[index]:
                 raise ValueError(
                     f"{arguments.names[index]} is donated, and is in device memory though it is "
                     "offloaded state. Nothing was donated. Move it first: "
                     "state = offload_opt.place(tx, state, params)."
                 )
-        tracers.clear()
 
         results, structure = jax.tree.flatten_with_path(traced.out_info)
         out_shardings = spread_shardings(self._out_shardings, traced.out_info, "out_shardings")

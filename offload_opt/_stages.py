@@ -1,10 +1,14 @@
 """`jax.stages` for `offload_opt.jit`: the user's argument order, around the compiled one."""
 
 import dataclasses
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+
+from offload_opt import _compat
+from offload_opt._placement import snapshot
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +26,23 @@ class Layout:
 
     def merge(self, donated: Sequence[Any], kept: Sequence[Any]) -> list[Any]:
         return _unsort([*donated, *kept], self.donated + self.kept)
+
+    def run(self, program: Callable[..., Any], leaves: Sequence[Any]) -> Any:
+        """Calls `program`, leaving to the caller any NumPy view of an array that it donates."""
+        donated, kept = self.arguments(leaves)
+        _compat.forget_views(donated)
+        try:
+            return self.results(program(donated, kept))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            # A GPU refuses before it runs anything. The CPU backend makes the copy by itself.
+            if "buffer with external reference" not in str(error):
+                raise
+        warnings.warn(
+            "A NumPy view of donated host state is still alive, so this step copies the state. "
+            "Delete what jax.device_get or np.asarray returned before the next step.",
+            stacklevel=3,
+        )
+        return self.results(program(list(map(snapshot, donated)), kept))
 
     def results(self, flat: Sequence[Any]) -> Any:
         return self.out_tree.unflatten(_unsort(flat, self.order))
@@ -66,7 +87,7 @@ class Compiled(_Stage):
         leaves, tree = jax.tree.flatten((args, kwargs))
         if tree != self.in_tree:
             raise TypeError(f"This function was compiled for arguments {self.in_tree}, not {tree}.")
-        return self._layout.results(self._stage(*self._layout.arguments(leaves)))
+        return self._layout.run(self._stage, leaves)
 
 
 class Lowered(_Stage):

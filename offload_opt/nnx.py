@@ -1,7 +1,7 @@
 """Flax NNX: an `Optimizer` that leaves state on the host, and a `jit` that can donate it."""
 
-import dataclasses
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +10,7 @@ import optax
 from flax import nnx
 
 from offload_opt import _donation
+from offload_opt._arguments import Choice
 from offload_opt._transform import apply_any
 
 __all__ = ["Optimizer", "jit"]
@@ -49,63 +50,125 @@ def _as_opt_state(x: Any) -> Any:
     return nnx.OptVariable(x.get_value(), **{**x.get_metadata(), "eager_sharding": False})
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Part:
-    """One argument's arrays. All the arguments share one graph, so shared variables stay shared."""
-
-    state: Any
-    graph: Any = dataclasses.field(metadata={"static": True})
+def _is_object(x: Any) -> bool:
+    return _is_variable(x) or nnx.graph.is_graph_node(x)
 
 
-def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any], kind: Any) -> dict[str, Any]:
-    named = {str(position): x for position, x in enumerate(args)} | kwargs
-    return {name: x for name, x in named.items() if isinstance(x, kind)}
+def _split(context: Any, _: Any, sharding: Any, node: Any) -> Any:
+    if isinstance(sharding, nnx.StateSharding):
+        return nnx.NodeStates.from_split(*context.split(node, *sharding.filters), metadata=sharding)
+    return nnx.NodeStates.from_split(*context.split(node))
 
 
-def _call(fun: Callable[..., Any], args: Any, kwargs: Any, replacements: dict[str, Any]) -> Any:
-    args = [replacements.get(str(position), x) for position, x in enumerate(args)]
-    return fun(*args, **{name: replacements.get(name, x) for name, x in kwargs.items()})
+def _for_jax(shardings: Any) -> Any:
+    """`shardings` as a prefix of what `_split` makes."""
+
+    def convert(x: Any) -> Any:
+        is_filtered = isinstance(x, nnx.StateSharding)
+        return nnx.NodeStates.from_prefixes(x.shardings, metadata=x) if is_filtered else x
+
+    return jax.tree.map(convert, shardings)
 
 
 def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """`offload_opt.jit` for a step that changes the variables of its NNX arguments in place.
+    """`nnx.jit`, with the safe donation of `offload_opt.jit`.
 
-    Donate the model and the optimizer, as in `jit(step, donate_argnums=(0, 1))`. The step may
-    change the values of variables, but not add or remove any.
+    NNX objects may be anywhere in the arguments and the results, and the step may change them as
+    it likes. Donate the model and the optimizer.
+
+    Example:
+      >>> model = nnx.Linear(256, 256, rngs=nnx.Rngs(0))
+      >>> tx = offload_opt.offload(optax.adam(1e-3))
+      >>> optimizer = offload_opt.nnx.Optimizer(model, tx, wrt=nnx.Param)
+      >>> @offload_opt.nnx.jit(donate_argnums=(0, 1))
+      ... def step(model, optimizer, x):
+      ...     optimizer.update(model, nnx.grad(lambda m: m(x).sum())(model))
+      >>> step(model, optimizer, jnp.ones(256))
+      >>> int(optimizer.step[...])
+      1
     """
     if fun is None:
         return functools.partial(jit, **options)
-    if "out_shardings" in options:
-        options["out_shardings"] = (None, options["out_shardings"])
-
-    @functools.wraps(fun)
-    def pure(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        parts = _by_name(args, kwargs, _Part)
-        states = {name: part.state for name, part in parts.items()}
-        objects = nnx.merge(next(iter(parts.values())).graph, states, copy=True) if parts else {}
-        result = _call(fun, args, kwargs, objects)
-        return nnx.as_pure(nnx.state(objects)), result
-
-    return _Jitted(_donation.jit(pure, **options), fun)
+    return _Jitted(fun, options)
 
 
 class _Jitted:
-    def __init__(self, jitted: Any, fun: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, fun)
-        self._jitted = jitted
+    """Follows Flax's protocol for transforms: objects are split and merged under one tag."""
 
-    def _on_parts(self, method: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
-        objects = _by_name(args, kwargs, (nnx.Pytree, nnx.Variable))
-        graph, states = nnx.split(objects)
-        parts = {name: _Part(states.get(name, {}), graph) for name in objects}
-        return objects, _call(method, args, kwargs, parts)
+    def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, fun, updated=())
+        self._fun, self._options = fun, options
+        self._static = Choice.of(fun, options.get("static_argnums"), options.get("static_argnames"))
+        given, results = options.get("in_shardings"), options.get("out_shardings")
+        self._in_shardings = given
+
+        @functools.wraps(fun, updated=())
+        def pure(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = nnx.from_tree((args, kwargs), ctxtag=self, is_inner=True)
+            result = fun(*args, **kwargs)
+            objects = jax.tree.map(
+                lambda x: x if _is_object(x) else None, (args, kwargs), is_leaf=_is_object
+            )
+            return self._to_arrays((objects, result), (None, results))
+
+        converted = {"in_shardings": _for_jax(given), "out_shardings": (None, _for_jax(results))}
+        self._jitted = _donation.jit(pure, **options | converted)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Jitted, (self._fun, self._options)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        objects, (states, result) = self._on_parts(self._jitted, args, kwargs)
-        nnx.update(objects, states)
-        return result
+        return self.run(self._jitted, args, kwargs)
+
+    def run(self, pure: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with nnx.update_context(self):
+            results = self._on_arrays(pure, args, kwargs)
+            return nnx.from_tree(results, ctxtag=self, is_inner=False)[1]
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(self._jitted.eval_shape, *nnx.clone((args, kwargs)))
+
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        with nnx.update_context(self):
+            return _Stage(self._on_arrays(self._jitted.trace, args, kwargs), self)
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
         """The lowered step, to compile for `audit` or for its memory analysis."""
-        return self._on_parts(self._jitted.lower, args, kwargs)[1]
+        return self.trace(*args, **kwargs).lower()
+
+    def _on_arrays(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        prefix = self._in_shardings
+        if isinstance(prefix, tuple | list):  # It lists only the arguments that are not static.
+            rest, count = iter(prefix), len(args)
+            prefix = tuple(
+                None if self._static.holds(at, count) else next(rest, None) for at in range(count)
+            )
+        args, kwargs = self._to_arrays((args, kwargs), (prefix, None))
+        return method(*args, **kwargs)
+
+    def _to_arrays(self, tree: Any, shardings: Any) -> Any:
+        is_filtered = any(isinstance(x, nnx.StateSharding) for x in jax.tree.leaves(shardings))
+        prefix = shardings if is_filtered else None
+        return nnx.to_tree(tree, prefix=prefix, split_fn=_split, ctxtag=self, check_aliasing=False)
+
+
+class _Stage:
+    """A traced, lowered or compiled step. The last is called with NNX objects, as the step is."""
+
+    def __init__(self, stage: Any, step: _Jitted) -> None:
+        self._stage, self._step = stage, step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_stage"), name)
+
+    def lower(self, **options: Any) -> "_Stage":
+        return _Stage(self._stage.lower(**options), self._step)
+
+    def compile(self, *args: Any, **options: Any) -> "_Stage":
+        return _Stage(self._stage.compile(*args, **options), self._step)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step.run(self._stage, args, kwargs)

@@ -1,7 +1,5 @@
 """`offload_opt.jit`."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -154,7 +152,7 @@ def test_no_arguments_and_unknown_options():
         offload_opt.jit(step, donate=True)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(2)))
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_plain_jit_with_everything_donated_in_matching_order(order):
     def matching(*args):
         outputs = step(*(args[i] for i in order), BATCH)
@@ -163,3 +161,20 @@ def test_plain_jit_with_everything_donated_in_matching_order(order):
     inputs = fresh()
     outputs = jax.jit(matching, donate_argnums=(0, 1))(*(inputs[i] for i in order))
     assert_close(tuple(outputs[i] for i in order), expected()[:2])
+
+
+def test_a_runtime_that_refuses_a_viewed_buffer_gets_a_copy():
+    params, state = fresh()
+    compiled = offload_opt.jit(step, donate_argnums=1).lower(params, state, BATCH).compile()
+    real, viewed = compiled._stage, set(pointers(state))
+
+    def like_a_gpu(donated, kept):
+        if viewed & set(pointers(donated)):
+            raise jax.errors.JaxRuntimeError(
+                "Donation requested for buffer with external reference"
+            )
+        return real(donated, kept)
+
+    compiled._stage = like_a_gpu
+    with pytest.warns(UserWarning, match="NumPy view"):
+        assert_close(compiled(params, state, BATCH), expected())

@@ -7,9 +7,17 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
-from tests.support import HOST, assert_close, assert_on_host, count_compiles, kinds, make_mesh
+from tests.support import (
+    HOST,
+    assert_close,
+    assert_on_host,
+    count_compiles,
+    import_nnx,
+    kinds,
+    make_mesh,
+)
 
-nnx = pytest.importorskip("flax.nnx")
+nnx = import_nnx()
 nn = pytest.importorskip("flax.linen")
 eqx = pytest.importorskip("equinox")
 import offload_opt.linen  # noqa: E402
@@ -160,3 +168,101 @@ def test_equinox():
         got = run(TX, apply)
         assert_close(got, want)
         assert_on_host(got[1])
+
+
+class Counter(nnx.Module):
+    def __init__(self):
+        self.count = nnx.Variable(jnp.zeros(()))
+
+
+def bump(counter):
+    counter.count[...] += 1
+
+
+def in_containers(jit):
+    a, b, c = Counter(), Counter(), Counter()
+    jit(lambda x, *, y: [bump(x[0][0]), bump(x[1]["k"]), bump(y[0])])(([a], {"k": b}), y=(c,))
+    return a, b, c
+
+
+def shared_between_arguments(jit):
+    a, b = Counter(), Counter()
+    b.count = a.count
+    jit(lambda x, y: [bump(x), bump(y[0]), bump(y[1])], donate_argnums=0)(a, [a, b])
+    return a, b, a.count is b.count
+
+
+def bare_variables_and_state(jit):
+    def step(variables, state):
+        variables[0][...] += 1
+        state["count"][...] += 2
+
+    a, state = Counter(), nnx.state(Counter())
+    jit(step)([a.count], state)
+    return a, state
+
+
+def returned_objects(jit):
+    a = Counter()
+    same, new = jit(lambda x: (x, {"new": Counter()}))(a)
+    bump(new["new"])
+    return same is a, new
+
+
+def changed_structure(jit):
+    def step(x):
+        x.extra, x.name = nnx.Param(x.count[...] + 3), "grown"
+        del x.count
+
+    a = Counter()
+    jit(step)(a)
+    return a.extra, a.name, hasattr(a, "count")
+
+
+def as_a_method(jit):
+    class Stepper(Counter):
+        step = jit(bump)
+
+    a = Stepper()
+    a.step()
+    return a.count
+
+
+def ahead_of_time(jit):
+    a, step = Counter(), jit(bump)
+    step.eval_shape(a)
+    step.lower(a).compile()(a)
+    return a
+
+
+def with_shardings(jit):
+    whole = jax.NamedSharding(make_mesh(data=8), P())
+    given, a = (nnx.StateSharding({...: whole}), None), Counter()
+    step = jit(lambda x, y: (bump(x), 2 * y)[1], in_shardings=given, out_shardings=whole)
+    return step(a, jnp.ones(())), a, a.count[...].sharding.num_devices
+
+
+def not_jitted(jit):
+    a = Counter()
+    with jax.disable_jit():
+        jit(lambda x: (float(x.count[...]), bump(x))[0])(a)
+    return a
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        in_containers,
+        shared_between_arguments,
+        bare_variables_and_state,
+        returned_objects,
+        changed_structure,
+        as_a_method,
+        ahead_of_time,
+        with_shardings,
+        not_jitted,
+    ],
+)
+def test_our_nnx_jit_does_what_flaxs_does(use):
+    got, want = (jax.tree.leaves(use(jit)) for jit in (offload_opt.nnx.jit, nnx.jit))
+    assert got == want
