@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 from typing import Any, cast
 
 import jax
@@ -56,18 +55,3 @@ def with_cheap_micro_steps(inner: Any) -> Any:
 
 def _cast_like(x: Any, old: Any) -> Any:
     return x if jax.typeof(x).dtype == old.dtype else jnp.astype(x, old.dtype)
-
-
-def refuse_enclosing_multi_steps() -> None:
-    """`MultiSteps` selects between old and new state on the device, which host state cannot do.
-
-    It would fail after `update` has returned, in words that do not name the cure. Only the call
-    stack shows it in time.
-    """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code is optax.MultiSteps.init.__code__:
-            raise ValueError(
-                "MultiSteps(offload(tx), k) would bring the state to the device on every "
-                "micro-step. Wrap outermost: offload(optax.MultiSteps(tx, k))."
-            )

@@ -20,6 +20,14 @@ def require_optimizer(tx: Any, caller: str) -> None:
     )
 
 
+def refuse_pmap() -> None:
+    if _compat.is_under_pmap():
+        raise ValueError(
+            "jax.pmap moves every argument and result to device memory, so state cannot stay on "
+            "the host. Use offload_opt.jit with arrays sharded over a mesh, or jax.shard_map."
+        )
+
+
 def first_difference(found: Flat, expected: Flat, root: str, *, dtypes: bool = False) -> str | None:
     """Describes the first leaf at which two pytrees differ."""
     mine, theirs = dict(found.items()), dict(expected.items())
@@ -83,7 +91,13 @@ def require_matching_shardings(
         if root == "grads" and same_layout(_owners.replicated_like(mine), theirs, x.ndim):
             continue  # Each device cuts its own shard from a whole gradient.
         name = "state_sharding asks for" if override else f"{label(root, others.paths[owner])} has"
+        remedy = (
+            "To split the state of replicated parameters, tell the optimizer: offload(..., "
+            "state_sharding=lambda path, leaf: NamedSharding(mesh, spec))."
+            if not override and same_layout(_owners.replicated_like(mine), theirs, x.ndim)
+            else "Shard gradients as their parameters, and move the state with "
+            "offload_opt.place(tx, state, params)."
+        )
         raise ValueError(
-            f"{label('state', path)} has sharding {mine}, but {name} {theirs}. Shard gradients as "
-            "their parameters, and move the state with offload_opt.place(tx, state, params)."
+            f"{label('state', path)} has sharding {mine}, but {name} {theirs}. {remedy}"
         )

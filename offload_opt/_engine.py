@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from offload_opt import _accumulation, _capacity, _checks, _compat, _observer, _selection, _split
+from offload_opt import _capacity, _checks, _compat, _observer, _selection, _split, _wrappers
 from offload_opt._compiler import hints, host_call, rewrite
 from offload_opt._compiler.graph import Value
 from offload_opt._flat import REAL_NUMBERS, Flat
@@ -40,7 +40,10 @@ class Engine:
         flat = Flat.of(params, ())
         if _split.is_nested() or not jax.tree.leaves(params):
             return self.optimizer.init(params)
-        _accumulation.refuse_enclosing_multi_steps()
+        _checks.refuse_pmap()
+        _wrappers.refuse_multi_steps()
+        if self.options.master_dtype is not None:
+            _wrappers.warn_of_later_links()
         _capacity.require_host_memory(jax.local_devices()[0])
         return initial_state(self.optimizer, self.options, flat).tree()
 
@@ -56,6 +59,7 @@ class Engine:
         if _split.is_nested():
             updates, state = self.optimizer.update(grads, state, params, **extra)
             return apply_updates(params, updates) if applying else updates, state
+        _checks.refuse_pmap()
         staging = _compat.is_staging()
         # Run eagerly, a float is an argument, so that a new value compiles nothing.
         args = (

@@ -1,5 +1,6 @@
 """Master weights: any optimizer, run on a wider copy of low-precision parameters."""
 
+import warnings
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -10,6 +11,8 @@ from jax import lax
 
 from offload_opt._compiler.control_flow import RARE
 from offload_opt._flat import is_array
+
+_PRIME = np.uint32(0x01000193)
 
 
 class Masters(NamedTuple):
@@ -40,21 +43,50 @@ def _scramble(bits: Any) -> Any:
     return (bits ^ (bits >> 13)) * np.uint32(0x7FEB352D)
 
 
+def _bits(x: Any) -> Any:
+    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+
+
 def _fingerprint(weights: Any, params: Any) -> jax.Array:
-    """A sum of hashes of each element and its position, so that no order of adding matters."""
+    """Within a leaf, a sum of hashes of elements and positions, so no order of adding matters."""
     leaves = jax.tree.leaves(_map(lambda w, p: None if w is None else p, weights, params))
     total = jnp.zeros((), jnp.uint32)
-    for number, leaf in enumerate(leaves):
-        bits = lax.bitcast_convert_type(leaf, jnp.dtype(f"uint{8 * leaf.dtype.itemsize}"))
-        position = np.uint32(number)
+    for leaf in leaves:
+        position = jnp.zeros((), jnp.uint32)
         for axis in range(leaf.ndim):
-            position = position * np.uint32(0x01000193) + lax.broadcasted_iota(
-                jnp.uint32, leaf.shape, axis
-            )
-        total += _scramble(bits.astype(jnp.uint32) + _scramble(position + np.uint32(1))).sum(
-            dtype=jnp.uint32
-        )
+            position = position * _PRIME + lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)
+        hashes = _scramble(_bits(leaf).astype(jnp.uint32) + _scramble(position + np.uint32(1)))
+        total = total * _PRIME + hashes.sum(dtype=jnp.uint32)
     return total
+
+
+def _reload(weight: Any, param: Any) -> Any:
+    """The master of a parameter that something else may have changed. It rounds to `param`.
+
+    After a small change, such as another optimizer's step, the master keeps what rounding had
+    left over, so that neither optimizer's progress is lost.
+    """
+    if weight is None:
+        return None
+
+    def rounds_to_param(x: Any) -> Any:
+        # Bits, because XLA may skip a rounding that is widened again.
+        return _bits(x.astype(param.dtype)) == _bits(param)
+
+    info, wide = jnp.finfo(param.dtype), param.astype(weight.dtype)
+    rounded = lax.reduce_precision(weight, info.nexp, info.nmant)
+    moved = wide + (weight - rounded)
+    is_step = (jnp.abs(wide - rounded) < jnp.abs(wide) / 8) & rounds_to_param(moved)
+    return jnp.where(rounds_to_param(weight), weight, jnp.where(is_step, moved, wide))
+
+
+def _warn_if_widened(weight: Any, param: Any) -> None:
+    if weight is not None and param.dtype.itemsize >= weight.dtype.itemsize:
+        warnings.warn(
+            f"A parameter with a master weight has become {param.dtype}. Updates have the "
+            "master's type: add them with optax.apply_updates, which casts, or call tx.apply.",
+            stacklevel=1,
+        )
 
 
 def with_masters(inner: optax.GradientTransformationExtraArgs, dtype: np.dtype) -> Any:
@@ -72,23 +104,17 @@ def with_masters(inner: optax.GradientTransformationExtraArgs, dtype: np.dtype) 
         wide = jax.tree.map(lambda p: p if (w := widen(p)) is None else w, params)
         return MasterState(inner.init(wide), Masters(weights, _fingerprint(weights, params)))
 
-    def reload(weight: Any, param: Any) -> Any:
-        if weight is None:
-            return None
-        info = jnp.finfo(param.dtype)
-        rounded = lax.reduce_precision(weight, info.nexp, info.nmant)
-        return jnp.where(rounded == param.astype(dtype), weight, param.astype(dtype))
-
     def update(grads: Any, state: MasterState, params: Any = None, **extra: Any) -> Any:
         if params is None:
             raise ValueError(
                 "master_dtype needs the parameters: call update(grads, state, params)."
             )
         old = state.master.weights
+        _map(_warn_if_widened, old, params)
         # Parameters that something else has changed win over their masters.
         unchanged = _fingerprint(old, params) == state.master.fingerprint
         with jax.named_scope(RARE):
-            weights = lax.cond(unchanged, lambda: old, lambda: _map(reload, old, params))
+            weights = lax.cond(unchanged, lambda: old, lambda: _map(_reload, old, params))
         wide = _map(lambda w, g: g if w is None or g is None else g.astype(dtype), weights, grads)
         steps, inner_state = inner.update(wide, state.inner, or_params(weights, params), **extra)
         weights = _map(
@@ -98,7 +124,8 @@ def with_masters(inner: optax.GradientTransformationExtraArgs, dtype: np.dtype) 
         def catch_up(weight: Any, param: Any, step: Any) -> Any:
             if weight is None or step is None:
                 return step
-            return weight.astype(param.dtype).astype(dtype) - param.astype(dtype)
+            rounded, wide = weight.astype(param.dtype).astype(dtype), param.astype(dtype)
+            return jnp.where(rounded == wide, 0, rounded - wide)  # An infinity minus itself is NaN.
 
         updates = _map(catch_up, weights, params, steps)
         applied = _map(

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from offload_opt import _capacity, _observer, _split
+from offload_opt import _capacity, _checks, _observer, _split
 from offload_opt._compiler import hints, host_call
 from offload_opt._compiler.strategy import Strategy
 from offload_opt._flat import REAL_NUMBERS, Flat
@@ -55,6 +55,7 @@ def on_host(
     def wrapped(inputs: Any, state: Any) -> tuple[Any, Any]:
         if _split.is_nested():
             return fn(inputs, state)
+        _checks.refuse_pmap()
         _capacity.require_host_memory(jax.local_devices()[0])
         outputs, new_state = staged(Flat.of(inputs, REAL_NUMBERS), Flat.of(state))
         return outputs.tree(), new_state.tree()

@@ -113,14 +113,19 @@ def _transfer(sharding: Sharding) -> Any:
 
 
 def to_device(tree: Any) -> Any:
-    """`tree` with each host array copied to device memory, sharded as it was. Works under `jit`."""
+    """A copy of `tree` in device memory, sharded as it was. Also works under `jit`.
+
+    The copy shares no buffer with `tree`, so it outlives a step that donates the original.
+    """
 
     def fetch(x: Any) -> Any:
         x = _compat.retyped(x)
-        if not (isinstance(x, jax.Array) and host_call.is_on_host(x)):
+        if not isinstance(x, jax.Array):
             return x
         if isinstance(x, _compat.Tracer):
-            return jax.device_put(x, DEVICE)
+            return host_call.move(x, DEVICE)
+        if not host_call.is_on_host(x):
+            return x.copy()
         return _transfer(x.sharding.with_memory_kind(DEVICE_KIND))(x)
 
     return jax.tree.map(fetch, tree)

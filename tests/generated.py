@@ -49,7 +49,7 @@ def _control(statement):
     return st.one_of(
         st.tuples(st.just("cond"), block, block),
         st.tuples(st.just("switch"), block, block, block),
-        st.tuples(st.sampled_from(["while", "scan"]), block),
+        st.tuples(st.sampled_from(["while", "scan", "vmap"]), block),
     )
 
 
@@ -70,6 +70,10 @@ def _run(block, registers):
             registers = lax.fori_loop(0, choice % 3, lambda _, r, f=bodies[0]: f(r), registers)
         elif kind == "scan":
             registers, _ = lax.scan(lambda r, _, f=bodies[0]: (f(r), None), registers, length=2)
+        elif kind == "vmap":
+            # The two lanes take different branches, and their loops end at different turns.
+            lanes = jax.vmap(bodies[0])([jnp.stack([r, -r]) for r in registers])
+            registers = [lanes[0][0], lanes[1][1], lanes[2][0]]
         else:
             target, a, b = rest
             registers = list(registers)

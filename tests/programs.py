@@ -53,6 +53,13 @@ def scan_over_state(x, s):
     return x, s
 
 
+def batched_loop(x, s):
+    def shrink(row):
+        return lax.while_loop(lambda row: jnp.abs(row).max() > 0.5, lambda row: row / 2, row)
+
+    return jax.vmap(shrink)(s + x), s + x
+
+
 @jax.jit
 def _halve_twice(x):
     return lax.fori_loop(0, 2, lambda _, x: 0.5 * x, x)
@@ -63,6 +70,7 @@ ALL = CONTROL_FLOW | {
     **{
         f.__name__: f for f in (loop_in_a_switch, loop_on_a_norm, scan_over_slices, scan_over_state)
     },
+    "batched_loop": batched_loop,
     "unchanged": lambda x, s: (x + s, s),
     "simplifies_to_unchanged": lambda x, s: (x * s, s * 1.0 + 0.0),
     "unchanged_in_a_branch": lambda x, s: (x, lax.cond(x.sum() > 0, lambda: s * 1, lambda: s + x)),

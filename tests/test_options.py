@@ -1,5 +1,7 @@
 """Mixed precision, `device_budget`, `mode="auto"` and `explain`."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -185,3 +187,77 @@ def test_unreadable_rates_say_what_to_write(text):
 def test_sizes_are_exact():
     told = explain(offload(optax.adam(0.1)), {"w": np.ones((256, 256), np.float32)})
     assert (told.host_bytes, told.device_bytes) == (2 * 4 * 256 * 256, 4)
+
+
+def descend(params, *optimizers, steps=200):
+    @jax.jit
+    def step(params, states):
+        for at, tx in enumerate(optimizers):
+            params, states[at] = tx.apply(optax.tree.ones_like(params), states[at], params)
+        return params, states
+
+    states = [tx.init(params) for tx in optimizers]
+    for _ in range(steps):
+        params, states = step(params, states)
+    return params
+
+
+@pytest.mark.parametrize("rates", [(1e-3, 1e-3), (2e-3, -1e-3), (1e-4, 2e-3)])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_two_optimizers_with_masters_share_parameters(rates, dtype):
+    end = descend(jnp.ones(4, dtype), *(with_masters(optax.sgd(rate)) for rate in rates))
+    assert float(end[0]) == pytest.approx(1 - 200 * sum(rates), abs=2**-6)
+
+
+@pytest.mark.parametrize("through_update", [False, True])
+def test_frozen_values_that_are_not_finite_stay(through_update):
+    params, tx = jnp.array([np.inf, -np.inf, np.nan, 1], jnp.bfloat16), with_masters(optax.sgd(0.0))
+    apply = plain_apply(tx) if through_update else tx.apply
+    assert_equal(apply(jnp.ones_like(params), tx.init(params), params)[0], params)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("old", "new"), [(3e-5, 0), (0, 3e-5), (3e-5, 4e-5), (np.inf, 1), (1, np.inf)]
+)
+def test_an_edit_at_the_edge_of_the_range_is_kept(dtype, old, new):
+    tx, edited = with_masters(optax.sgd(0.0)), jnp.full(4, new, dtype)
+    got, state = tx.apply(jnp.zeros_like(edited), tx.init(jnp.full(4, old, dtype)), edited)
+    assert_equal((got, state.master.weights), (edited, edited.astype(jnp.float32)))
+
+
+@pytest.mark.parametrize("shapes", [[(2, 4), (4,)], [(4,), ()], [(4,), (4,)], [(2, 2, 2), (2, 2)]])
+def test_values_exchanged_between_leaves_are_kept(shapes):
+    tx = with_masters(optax.sgd(0.0))
+    first, second = (np.full(shape, value, jnp.bfloat16) for value, shape in enumerate(shapes))
+    state, step = tx.init([first, second]), jax.jit(tx.apply)
+    for here, there in itertools.product(np.ndindex(first.shape), np.ndindex(second.shape)):
+        edited = [first.copy(), second.copy()]
+        edited[0][here], edited[1][there] = 1, 0
+        assert_equal(step(edited, state, edited)[0], edited)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: optax.chain(tx, optax.contrib.reduce_on_plateau()),
+        lambda tx: optax.chain(optax.chain(optax.clip(1.0), tx), optax.scale(0.1)),
+        lambda tx: optax.named_chain(("step", tx), ("scale", optax.scale(0.1))),
+    ],
+)
+def test_changing_updates_after_masters_warns(wrap):
+    with pytest.warns(UserWarning, match=r"offload\(optax.chain\(optimizer, later\)"):
+        wrap(with_masters(optax.sgd(0.1))).init(random_tree(dtype=jnp.bfloat16))
+
+
+@pytest.mark.filterwarnings("error")
+def test_masters_last_in_a_chain_or_on_many_leaves_do_not_warn():
+    tx = optax.chain(optax.clip(1.0), with_masters(optax.chain(optax.sgd(0.1), optax.scale(0.1))))
+    state = offload_opt.abstract_state(tx, [jnp.ones(4, jnp.bfloat16)] * 260)
+    assert len(state[1].master.weights) == 260
+
+
+def test_parameters_that_became_wide_warn():
+    tx, params = with_masters(optax.sgd(0.1)), random_tree(dtype=jnp.bfloat16)
+    with pytest.warns(UserWarning, match="has become float32"):
+        tx.update(params, tx.init(params), cast(params, jnp.float32))

@@ -347,3 +347,23 @@ def test_state_larger_than_the_pinned_pool_names_the_setting(monkeypatch):
     monkeypatch.setattr(_capacity, "available_ram", lambda: 2**40)
     with pytest.raises(MemoryError, match="XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB=160"):
         offload(adam()).init({"w": jax.ShapeDtypeStruct((2**17, 2**17), jnp.float32)})
+
+
+@pytest.mark.parametrize("call", ["init", "update", "on_host"])
+def test_pmap_is_refused_with_the_alternative(call):
+    tx, x = everything(optax.trace(0.9)), jnp.ones((1, 4))
+    calls = {
+        "init": tx.init,
+        "update": lambda x: tx.update(x, optax.TraceState(x)),
+        "on_host": lambda x: offload_opt.on_host(lambda x, s: (x, s))(x, x),
+    }
+    with pytest.raises(ValueError, match=r"pmap.*shard_map"):
+        jax.pmap(calls[call], "devices")(x)
+
+
+def test_a_copy_on_the_device_outlives_a_donating_step():
+    tx, params = offload(adam(), min_size=100), random_tree()
+    carry = train(tx, params)
+    kept = offload_opt.to_device(carry)
+    offload_opt.jit(lambda p, s: tx.apply(p, s, p), donate_argnums=(0, 1))(*carry)
+    assert_close(kept, train(adam(), params))

@@ -23,6 +23,7 @@ _ELEMENTWISE = frozenset(
         "atan",
         "atan2",
         "atanh",
+        "bitcast_convert_type",
         "cbrt",
         "ceil",
         "clamp",

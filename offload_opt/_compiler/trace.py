@@ -63,7 +63,8 @@ def _bodies(eqn: JaxprEqn) -> Sequence[Any]:
     match eqn.primitive.name:
         case "cond" if eqn.params.get("branches_platforms") is None:
             return eqn.params["branches"]
-        case "while":
+        # Under `vmap` a loop may have one condition an element, which only its own rule lowers.
+        case "while" if not eqn.params["cond_jaxpr"].out_avals[0].shape:
             return eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
         case "scan":
             return (eqn.params["jaxpr"],)
