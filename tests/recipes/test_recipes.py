@@ -14,7 +14,7 @@ pytest.importorskip("tokenizers")
 import_nnx()
 from orbax.checkpoint import v1 as ocp  # noqa: E402
 
-from recipes import data, finetune_gpt2, gpt2
+from recipes import data, finetune_gpt2, gpt2  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
