@@ -13,7 +13,7 @@ import jax
 
 from benchmarks import steps, timing
 from offload_opt import _compat
-from offload_opt._planner import measure
+from offload_opt._machine import measure
 from offload_opt._units import format_bytes, format_table
 
 # Two models as (layers, width), the short and the long step as (batch, length), and rounds.

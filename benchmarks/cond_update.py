@@ -1,4 +1,4 @@
-"""The founding case: a conditional update of host state, timed beside a device-only version."""
+"""A conditional update of host state, timed beside a device-only version."""
 
 import functools
 import timeit

@@ -7,7 +7,7 @@ import optax
 import offload_opt
 from benchmarks import pytorch, timing
 from offload_opt import _compat
-from offload_opt._planner import measure
+from offload_opt._machine import measure
 
 SHAPES = [(2048, 4096)] * 8
 MICRO_STEPS = 8

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from benchmarks import reference
-from offload_opt import _hardware
-from offload_opt._planner import child, hlo, targets
+from offload_opt._machine import chips
+from offload_opt._planner import child, targets
 
 WORKLOADS: dict[str, tuple[dict[str, Any], list[str]]] = {
     "separate": ({}, ["optax", "guide streaming", "one region", "apply", "update", "stream"]),
@@ -31,7 +31,7 @@ def measure(target: str, row: str, options: dict[str, Any]) -> tuple[int | None,
         f"{compiled.host_peak / 2**20:6,.0f} MiB"
     )
     if compiled.host_arguments:
-        module = hlo.Module(compiled.text)
+        module = compiled.module()
         calls = module.host_calls()
         total = max(sum(c.link_bytes for c in calls), 1)
         hidden = sum(c.link_bytes for c in calls if c.beside_matmul) / total
@@ -52,7 +52,7 @@ def main() -> None:
     args = parser.parse_args()
     print(f"Compiled only, JAX {jax.__version__}.")
     for target in args.targets:
-        if not targets.has_compiler(platform := _hardware.find(target).platform):
+        if not targets.has_compiler(platform := chips.find(target).platform):
             print(f"{target}: install the '{platform}' extra.")
             continue
         for workload in args.workloads:

@@ -1,15 +1,19 @@
-"""Writes docs/optimizers.md: where each of optax's optimizers runs, and what it moves."""
+"""Writes docs/optimizers.md: where each of optax's optimizers runs, and what it moves.
+
+Given names, it prints their rows instead.
+"""
 
 import pathlib
+import sys
 import warnings
 
 import jax
 import jax.numpy as jnp
 
 import offload_opt
-from benchmarks import optimizers
 from offload_opt import _compat
-from offload_opt._explain import step_traffic
+from offload_opt._reports.explain import step_traffic
+from tests.support import optimizers
 
 PAGE = pathlib.Path(__file__).parent.parent / "docs" / "optimizers.md"
 _SHAPES = {"w": (1024, 1024), "v": (1024, 1024), "b": (8,)}
@@ -17,7 +21,7 @@ _INTRODUCTION = """\
 # Optimizers
 
 Written by `python -m benchmarks.optimizer_table`. Figures are bytes a float32 parameter, counted
-from the split program for two 1024 x 1024 matrices with default options, not measured. A `cond`
+from the compiled program for two 1024 x 1024 matrices with default options, not measured. A `cond`
 counts as its dearest branch. Wrappers hold Adam. Transformations with no offloaded state are left
 out: they run on the device and move nothing.
 
@@ -52,6 +56,9 @@ def row(name: str) -> str:
 def main() -> None:
     _compat.avoid_absent_accelerators(cpu_only=True)
     warnings.simplefilter("ignore", DeprecationWarning)
+    if names := sys.argv[1:]:
+        print(*map(row, names), sep="")
+        return
     PAGE.write_text(_INTRODUCTION + "".join(map(row, optimizers.factories())))
 
 

@@ -56,7 +56,7 @@ def _prepare(
     began = time.perf_counter()
     compiled = offload_opt.jit(step, donate_argnums=(0, 1)).lower(*carry, given).compile()
     figures: dict[str, Any] = {"compile_seconds": time.perf_counter() - began}
-    memory = Executable.of(compiled.memory_analysis(), "")
+    memory = Executable.of(compiled.runtime_executable())
     placed = jax.default_backend() != "cpu"  # The CPU backend has one memory.
     figures |= {
         "device_peak": memory.device_peak if placed else None,

@@ -1,12 +1,12 @@
 """Keep an optax optimizer's state in host memory, and update it there."""
 
-from offload_opt._donation import jit
-from offload_opt._explain import explain
-from offload_opt._on_host import on_host
-from offload_opt._placement import abstract_state, place, to_device
-from offload_opt._planner.audit import audit
+from offload_opt._jit.jitted import jit
+from offload_opt._optimizer.on_host import on_host
+from offload_opt._optimizer.transform import OffloadedTransformation, offload
 from offload_opt._planner.plan import plan
-from offload_opt._transform import OffloadedTransformation, offload
+from offload_opt._reports.audit import audit
+from offload_opt._reports.explain import explain
+from offload_opt._state.placement import abstract_state, place, to_device
 
 __all__ = [
     "OffloadedTransformation",

@@ -15,10 +15,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from offload_opt import _compat, _hardware
-from offload_opt._planner import doctor, job, models, plan, search
+from offload_opt import _compat
+from offload_opt._machine import chips, doctor
+from offload_opt._optimizer.transform import offload
+from offload_opt._planner import job, models, plan, search
 from offload_opt._planner.report import STRATEGIES
-from offload_opt._transform import offload
 from offload_opt._units import printable
 
 OPTIMIZERS: dict[str, Callable[[], Any]] = {
@@ -66,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="MODULE:FUNCTION",
         help="returns (loss, params, batch), and optionally an optimizer",
     )
-    add("--target", required=True, help=", ".join(chip.name for chip in _hardware.CHIPS.values()))
+    add("--target", required=True, help=", ".join(chip.name for chip in chips.CHIPS.values()))
     add("--devices", type=_count(1024), help="default: 1")
     add("--mesh", type=_mesh, help="axes and sizes, as in data=4,model=2")
     add("--batch", type=_count(_MOST_SEQUENCES), help="sequences a step (default: one a device)")
@@ -184,7 +185,7 @@ def _plan(args: argparse.Namespace) -> int:
         def measure(n: int) -> Any:
             label = f"{n} layers" if by_depth else f"batch {n * devices}"
             return plan.estimate(
-                dataclasses.replace(_model_job(args, *sized(n)), hasty=True),
+                dataclasses.replace(_model_job(args, *sized(n)), skip_doubtful=True),
                 strategy,
                 args.timeout,
                 lambda line: _progress(f"{label}: {line}"),
@@ -193,7 +194,7 @@ def _plan(args: argparse.Namespace) -> int:
         start, limit = (
             (model.layers, models.LIMITS["layers"]) if by_depth else (1, _MOST_SEQUENCES // devices)
         )
-        found, estimate = search.largest(measure, start, limit, _hardware.find(args.target).memory)
+        found, estimate = search.largest(measure, start, limit, chips.find(args.target).memory)
         if found:
             extras[strategy] = {
                 "layers": sized(found)[0].layers,

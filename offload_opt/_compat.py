@@ -4,7 +4,7 @@ import inspect
 import itertools
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -12,22 +12,28 @@ from jax._src import array as _array
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import distributed as _distributed
+from jax._src import effects as _effects
 from jax._src import hardware_utils as _hardware_utils
 from jax._src import util as _util
+from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lib.mlir.dialects import hlo as _hlo
 from jax._src.lib.mlir.dialects import sdy as _sdy
 from jax.experimental import compute_on as _compute_on
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 HOST = jax.memory.Space.Host
 DEVICE = jax.memory.Space.Device
 HOST_KIND = "pinned_host"
 DEVICE_KIND = "device"
 Tracer = _core.Tracer
+Type = _core.ShapedArray
+Array = jax.Array
+Space = _core.MemorySpace
+Shape = tuple[int, ...]
 SUPPORTS_XLA_PASS = (0, 11, 2) <= jax.__version_info__ < (0, 13)
 """On 0.10, a module that a Python pass returns loses its donation. A later XLA that kept a GPU's
-host code from the pass would give wrong results, so raise the bound only if `tests/late` passes."""
+host code from the pass would give wrong results, so raise the bound only once it is tested."""
 
 _sharding_groups = itertools.count(1 << 20)
 
@@ -41,6 +47,49 @@ def host_region(fn: Callable[..., Any], spaces: Any) -> Callable[..., Any]:
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """The equations and the constants of a jaxpr. Only 0.10 keeps them in two classes."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def without_constants(
+    closed: Any, keep: Container[int] = ()
+) -> tuple[Jaxpr, list[Any], list[bool]]:
+    """The live part of a jaxpr, the constants that it now takes first, and which inputs it reads.
+
+    The inputs at the positions in `keep` count as read.
+    """
+    jaxpr, constants = open_jaxpr(closed)
+    count, jaxpr = len(constants), _partial_eval.convert_constvars_jaxpr(jaxpr)
+    wanted = [at - count in keep for at in range(len(jaxpr.invars))]
+    live, used = _partial_eval.dce_jaxpr(jaxpr, True, wanted)
+    return live, list(itertools.compress(constants, used)), used[count:]
+
+
+def batch_jaxpr(jaxpr: Jaxpr, axis: Any, dims: Sequence[int | None]) -> tuple[Jaxpr, Sequence[Any]]:
+    """`jaxpr` under `vmap`, and the mapped dimension of each result."""
+    batched, results = _batching.batch_jaxpr2(_partial_eval.close_jaxpr(jaxpr), axis, tuple(dims))
+    return without_constants(batched, range(len(dims)))[0], results
+
+
+def effects_of(jaxpr: Jaxpr) -> Any:
+    """What an equation that holds `jaxpr`, with the same inputs, declares."""
+    return _core.positional_effects(jaxpr)
+
+
+def is_plain(jaxpr: Jaxpr) -> bool:
+    """Whether it has only arrays: no mutable ones, and no types that JAX must first expand."""
+    kinds = (_effects.JaxprInputEffect, _core.InternalMutableArrayEffect)
+    mutates = any(isinstance(effect, kinds) for effect in jaxpr.effects)
+    return not (mutates or jaxpr.is_high)
+
+
+def is_transforming() -> bool:
+    """Whether any of JAX's transformations encloses the caller."""
+    return not _core.trace_state_clean()
+
+
+def usable_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
 def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
@@ -104,7 +153,7 @@ def forget_views(arrays: Sequence[Any]) -> None:
         for x in arrays:
             if isinstance(x, _array.ArrayImpl) and x.committed and not x.is_deleted():
                 for part in (*(x._arrays if x._npy_value is not None else ()), x):
-                    part._replace_with(alias(part))
+                    part._replace_with(alias(part))  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def clear_with_jax(cache: Any) -> None:
@@ -149,11 +198,6 @@ def is_staging() -> bool:
     return not _core.trace_state_clean() and _core.unsafe_am_i_under_a_jit()
 
 
-def is_batching() -> bool:
-    """Whether a `vmap` encloses the caller."""
-    return _core.unsafe_am_i_under_a_vmap()
-
-
 def producer(value: Any) -> tuple[Any, Sequence[Any]] | None:
     """The recorded equation that made a tracer, and its operands. Read only, as a hint."""
     if isinstance(value, _partial_eval.DynamicJaxprTracer):
@@ -164,8 +208,8 @@ def producer(value: Any) -> tuple[Any, Sequence[Any]] | None:
 
 
 def traced_variable(tracer: Any) -> Any:
-    """The jaxpr variable behind a tracer that has a `producer`."""
-    return tracer.val
+    """The jaxpr variable or literal behind a tracer of `jit`. None for anything else."""
+    return tracer.val if isinstance(tracer, _partial_eval.DynamicJaxprTracer) else None
 
 
 def lower_barrier(operands: Sequence[Any]) -> list[Any]:
@@ -206,3 +250,13 @@ def first_process_value(key: str, value: str) -> str:
     if jax.process_index() == 0:
         client.key_value_set(key, value, allow_overwrite=True)
     return client.blocking_key_value_get(key, 300_000)
+
+
+def every_process_value(key: str, value: str) -> list[str]:
+    """Each process's `value`. Like the above, it waits for all of them to get here."""
+    client = _distributed.global_state.client
+    if client is None:
+        return [value]
+    client.key_value_set(f"{key}/{jax.process_index()}", value, allow_overwrite=True)
+    keys = (f"{key}/{process}" for process in range(jax.process_count()))
+    return [client.blocking_key_value_get(name, 300_000) for name in keys]

@@ -1,22 +1,13 @@
-"""Master weights: any optimizer, run on a wider copy of low-precision parameters."""
+"""The state of an optimizer with master weights. Users' pickles name this module: it stays here."""
 
-import warnings
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
-from jax import lax
-
-from offload_opt._compiler.control_flow import RARE
-from offload_opt._flat import is_array
-
-_PRIME = np.uint32(0x01000193)
 
 
 class Masters(NamedTuple):
-    weights: Any
+    weights: optax.Params
     """Shaped like the parameters, with None where a parameter is wide enough already."""
     fingerprint: jax.Array
     """Of the parameters as the last step left them."""
@@ -27,113 +18,3 @@ class MasterState(NamedTuple):
 
     inner: optax.OptState
     master: Masters
-
-
-def add_update(param: Any, update: Any) -> Any:
-    """What `optax.apply_updates` computes for one leaf."""
-    return optax.apply_updates(param, update)
-
-
-def _map(fn: Any, weights: Any, *others: Any) -> Any:
-    return jax.tree.map(fn, weights, *others, is_leaf=lambda x: x is None)
-
-
-def _scramble(bits: Any) -> Any:
-    bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1)
-    return (bits ^ (bits >> 13)) * np.uint32(0x7FEB352D)
-
-
-def _bits(x: Any) -> Any:
-    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-
-
-def _fingerprint(weights: Any, params: Any) -> jax.Array:
-    """Within a leaf, a sum of hashes of elements and positions, so no order of adding matters."""
-    leaves = jax.tree.leaves(_map(lambda w, p: None if w is None else p, weights, params))
-    total = jnp.zeros((), jnp.uint32)
-    for leaf in leaves:
-        position = jnp.zeros((), jnp.uint32)
-        for axis in range(leaf.ndim):
-            position = position * _PRIME + lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)
-        hashes = _scramble(_bits(leaf).astype(jnp.uint32) + _scramble(position + np.uint32(1)))
-        total = total * _PRIME + hashes.sum(dtype=jnp.uint32)
-    return total
-
-
-def _reload(weight: Any, param: Any) -> Any:
-    """The master of a parameter that something else may have changed. It rounds to `param`.
-
-    After a small change, such as another optimizer's step, the master keeps what rounding had
-    left over, so that neither optimizer's progress is lost.
-    """
-    if weight is None:
-        return None
-
-    def rounds_to_param(x: Any) -> Any:
-        # Bits, because XLA may skip a rounding that is widened again.
-        return _bits(x.astype(param.dtype)) == _bits(param)
-
-    info, wide = jnp.finfo(param.dtype), param.astype(weight.dtype)
-    rounded = lax.reduce_precision(weight, info.nexp, info.nmant)
-    moved = wide + (weight - rounded)
-    is_step = (jnp.abs(wide - rounded) < jnp.abs(wide) / 8) & rounds_to_param(moved)
-    return jnp.where(rounds_to_param(weight), weight, jnp.where(is_step, moved, wide))
-
-
-def _warn_if_widened(weight: Any, param: Any) -> None:
-    if weight is not None and param.dtype.itemsize >= weight.dtype.itemsize:
-        warnings.warn(
-            f"A parameter with a master weight has become {param.dtype}. Updates have the "
-            "master's type: add them with optax.apply_updates, which casts, or call tx.apply.",
-            stacklevel=1,
-        )
-
-
-def with_masters(inner: optax.GradientTransformationExtraArgs, dtype: np.dtype) -> Any:
-    """`inner` on master weights. Its updates take the parameters to the rounded masters."""
-
-    def widen(param: Any) -> Any:
-        floating = is_array(param) and jnp.issubdtype(param.dtype, jnp.floating)
-        return param.astype(dtype) if floating and param.dtype.itemsize < dtype.itemsize else None
-
-    def or_params(weights: Any, params: Any) -> Any:
-        return _map(lambda w, p: p if w is None else w, weights, params)
-
-    def init(params: Any) -> MasterState:
-        weights = jax.tree.map(widen, params)
-        wide = jax.tree.map(lambda p: p if (w := widen(p)) is None else w, params)
-        return MasterState(inner.init(wide), Masters(weights, _fingerprint(weights, params)))
-
-    def update(grads: Any, state: MasterState, params: Any = None, **extra: Any) -> Any:
-        if params is None:
-            raise ValueError(
-                "master_dtype needs the parameters: call update(grads, state, params)."
-            )
-        old = state.master.weights
-        _map(_warn_if_widened, old, params)
-        # Parameters that something else has changed win over their masters.
-        unchanged = _fingerprint(old, params) == state.master.fingerprint
-        with jax.named_scope(RARE):
-            weights = lax.cond(unchanged, lambda: old, lambda: _map(_reload, old, params))
-        wide = _map(lambda w, g: g if w is None or g is None else g.astype(dtype), weights, grads)
-        steps, inner_state = inner.update(wide, state.inner, or_params(weights, params), **extra)
-        weights = _map(
-            lambda w, u: w if w is None or u is None else add_update(w, u), weights, steps
-        )
-
-        def catch_up(weight: Any, param: Any, step: Any) -> Any:
-            if weight is None or step is None:
-                return step
-            rounded, wide = weight.astype(param.dtype).astype(dtype), param.astype(dtype)
-            return jnp.where(rounded == wide, 0, rounded - wide)  # An infinity minus itself is NaN.
-
-        updates = _map(catch_up, weights, params, steps)
-        applied = _map(
-            lambda w, p, u: p if w is None or u is None else add_update(p, u),
-            weights,
-            params,
-            updates,
-        )
-        return updates, MasterState(inner_state, Masters(weights, _fingerprint(weights, applied)))
-
-    return optax.GradientTransformationExtraArgs(init, cast(Any, update))

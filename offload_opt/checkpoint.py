@@ -12,10 +12,11 @@ import jax
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
-from offload_opt import _capacity, _placement
 from offload_opt._checkpoints import folders, leaves
 from offload_opt._checkpoints.folders import PathLike
 from offload_opt._flat import Flat
+from offload_opt._machine import capacity
+from offload_opt._state import placement
 
 __all__ = ["CheckpointError", "Manager", "restore", "save"]
 
@@ -51,6 +52,13 @@ def restore(path: PathLike, target: Any) -> Any:
       path: the checkpoint's folder.
       target: a pytree of arrays or abstract arrays. Take the optimizer's part from
         `offload_opt.abstract_state`, which says what goes to the host.
+
+    Example:
+      >>> tx, params = offload_opt.offload(optax.adam(1e-3)), jnp.ones((256, 256))
+      >>> checkpoint.save(path := tempfile.mkdtemp() + "/state", tx.init(params))
+      >>> state = checkpoint.restore(path, offload_opt.abstract_state(tx, params))
+      >>> state[0].mu.sharding.memory_kind
+      'pinned_host'
     """
     if target is None:
         raise TypeError(
@@ -66,7 +74,7 @@ def restore(path: PathLike, target: Any) -> Any:
             f"{path} holds another model or optimizer: {difference}. Restore it with the settings "
             "that saved it, or choose another folder."
         )
-    _capacity.require_room(
+    capacity.require_room(
         x for x in Flat.of(abstract, ()).arrays if isinstance(x, jax.ShapeDtypeStruct)
     )
     with _context(abstract), _reporting(f"read {path}", _READ_ADVICE):
@@ -170,7 +178,7 @@ def _start(path: PathLike, tree: Any, *, wait: bool) -> Any:
         tree = leaves.storable(tree)
     if not wait:
         tree = jax.tree.map(
-            lambda x: x.copy() if isinstance(x, np.ndarray) else _placement.snapshot(x), tree
+            lambda x: x.copy() if isinstance(x, np.ndarray) else placement.snapshot(x), tree
         )
     with _context(tree, throttle=wait), _reporting(f"write {path}", _WRITE_ADVICE):
         return ocp.save_async(folder, tree)
@@ -196,7 +204,7 @@ def _reporting(action: str, advice: str) -> Iterator[None]:
 def _context(tree: Any, throttle: bool = True) -> Any:
     """Keeps the buffers in flight to a small part of the tree, and no less than one shard."""
     sizes = [
-        _capacity.shard_bytes(x) if hasattr(x, "sharding") else x.nbytes
+        capacity.shard_bytes(x) if hasattr(x, "sharding") else x.nbytes
         for x in Flat.of(tree, ()).arrays
     ]
     limit = max([sum(sizes) // 32, *sizes, 2**20]) + 1

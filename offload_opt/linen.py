@@ -8,9 +8,9 @@ from flax.linen import spmd
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from offload_opt._arguments import spread_shardings
-from offload_opt._placement import abstract_state
-from offload_opt._transform import apply_any
+from offload_opt._jit.arguments import broadcast_shardings
+from offload_opt._optimizer.transform import apply_any
+from offload_opt._state.placement import abstract_state
 
 __all__ = ["TrainState", "get_sharding"]
 
@@ -25,7 +25,14 @@ def _trained(tree: Any) -> Any:
 
 
 class TrainState(train_state.TrainState):
-    """The stock `TrainState`, but each update is applied as soon as it comes back from the host."""
+    """The stock `TrainState`, but each update is applied as soon as it comes back from the host.
+
+    Example:
+      >>> tx, params = offload_opt.offload(optax.adam(1e-3)), {"w": jnp.ones((256, 256))}
+      >>> state = offload_opt.linen.TrainState.create(apply_fn=None, params=params, tx=tx)
+      >>> state.apply_gradients(grads=params).step
+      1
+    """
 
     def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
         params, opt_state = apply_any(
@@ -43,6 +50,13 @@ def get_sharding(state: train_state.TrainState, mesh: jax.sharding.Mesh, rules: 
       state: a train state, usually from `jax.eval_shape`.
       mesh: the mesh that its `Partitioned` boxes refer to.
       rules: logical axis rules, if the boxes hold logical names.
+
+    Example:
+      >>> tx, params = offload_opt.offload(optax.adam(1e-3)), {"w": jnp.ones((256, 256))}
+      >>> state = offload_opt.linen.TrainState.create(apply_fn=None, params=params, tx=tx)
+      >>> mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+      >>> offload_opt.linen.get_sharding(state, mesh).opt_state[0].mu["w"].memory_kind
+      'pinned_host'
     """
     rest = state.replace(opt_state=None)
     prefix = (
@@ -52,7 +66,7 @@ def get_sharding(state: train_state.TrainState, mesh: jax.sharding.Mesh, rules: 
     )
     structure = jax.tree.structure(rest)
     whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
-    found = [sharding or whole for sharding in spread_shardings(prefix, rest, "the shardings")]
+    found = [sharding or whole for sharding in broadcast_shardings(prefix, rest, "the shardings")]
     shardings = structure.unflatten(found)
     params = jax.tree.map(
         lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s),

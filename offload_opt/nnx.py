@@ -9,9 +9,9 @@ import jax
 import optax
 from flax import nnx
 
-from offload_opt import _donation
-from offload_opt._arguments import Choice
-from offload_opt._transform import apply_any
+from offload_opt._jit import jitted
+from offload_opt._jit.arguments import Choice
+from offload_opt._optimizer.transform import apply_any
 
 __all__ = ["Optimizer", "jit"]
 
@@ -21,6 +21,12 @@ class Optimizer(nnx.Optimizer):
 
     The stock class shards new state by its parameter's annotation, which on a mesh moves it to
     the device. This one leaves it where `tx.init` put it, and steps with `tx.apply`.
+
+    Example:
+      >>> model, tx = nnx.Linear(256, 256, rngs=nnx.Rngs(0)), offload_opt.offload(optax.adam(1e-3))
+      >>> optimizer = offload_opt.nnx.Optimizer(model, tx, wrt=nnx.Param)
+      >>> optimizer.opt_state[0].mu["kernel"].get_value().sharding.memory_kind
+      'pinned_host'
     """
 
     def __init__(self, model: Any, tx: optax.GradientTransformation, *, wrt: Any) -> None:
@@ -112,7 +118,7 @@ class _Jitted:
             return self._to_arrays((objects, result), (None, results))
 
         converted = {"in_shardings": _for_jax(given), "out_shardings": (None, _for_jax(results))}
-        self._jitted = _donation.jit(pure, **options | converted)
+        self._jitted = jitted.jit(pure, **options | converted)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Jitted, (self._fun, self._options)

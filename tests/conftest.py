@@ -53,11 +53,11 @@ class Compiler:
         self.pool = None
 
     def __call__(self, fn, target, *args, **kwargs):
-        from offload_opt import _hardware
+        from offload_opt._machine import chips
         from offload_opt._planner import targets
         from tests.support import require_compiler
 
-        require_compiler(_hardware.find(target).platform)
+        require_compiler(chips.find(target).platform)
         with unittest.mock.patch.dict(os.environ, targets.ENVIRONMENT):
             context = multiprocessing.get_context("spawn")
             self.pool = self.pool or concurrent.futures.ProcessPoolExecutor(1, context)

@@ -4,19 +4,26 @@ import json
 
 import pytest
 
-from benchmarks import __main__ as suite
-from benchmarks import optimizer_table, steps
+from tests.support import ROOT
+from tests.support.running import finish, start
 
 
 @pytest.mark.slow
-def test_the_suite_reports_every_contender(tmp_path, monkeypatch):
-    monkeypatch.setitem(suite.PRESETS, "smoke", ([(1, 128)], [], 1))
-    suite.main(["--preset", "smoke", "--out", str(tmp_path)])
+def test_the_suite_reports_every_contender(tmp_path):
+    finish(start("benchmarks/__main__.py", "--preset", "smoke", "--out", tmp_path))
     rows = json.loads((tmp_path / "results.json").read_text())["results"]
-    assert {row["contender"] for row in rows if row["seconds"]} >= set(steps.CONTENDERS)
+    ours = {f"ours: {mode}" for mode in ("host", "stream", "auto")}
+    assert {row["contender"] for row in rows if row["seconds"]} >= {
+        "optax",
+        "guide streaming",
+        "one region",
+        *ours,
+    }
     assert "x optax" in (tmp_path / "results.txt").read_text()
 
 
-@pytest.mark.parametrize("name", ["adamw", "lamb", "contrib.muon"])
-def test_the_optimizer_table_is_current(name):
-    assert optimizer_table.row(name) in optimizer_table.PAGE.read_text().splitlines(keepends=True)
+def test_the_optimizer_table_is_current():
+    printed = finish(start("benchmarks/optimizer_table.py", "adamw", "lamb", "contrib.muon"))
+    rows = {line for line in printed.splitlines() if line.startswith("|")}
+    assert len(rows) == 3
+    assert rows <= set((ROOT / "docs/optimizers.md").read_text().splitlines())

@@ -1,10 +1,15 @@
 """Runs every example in the README and the docs."""
 
+import doctest
+import importlib
 import re
+import tempfile
 
 import jax
+import optax
 import pytest
 
+import offload_opt
 from tests.support import HOST, ROOT, assert_close, import_nnx, kinds
 
 pytest.importorskip("equinox")
@@ -57,3 +62,29 @@ def test_a_conversion_changes_three_lines_and_no_numbers(diff):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#:]+)[^)]*\)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def documented():
+    modules = (
+        offload_opt,
+        *(importlib.import_module(f"offload_opt.{x}") for x in ("checkpoint", "linen", "nnx")),
+    )
+    for module in modules:
+        for name in sorted(set(module.__all__) - {"CheckpointError", "OffloadedTransformation"}):
+            marks = [pytest.mark.compiler("cuda")] if name == "plan" else []
+            yield pytest.param(getattr(module, name), id=f"{module.__name__}.{name}", marks=marks)
+
+
+@pytest.mark.parametrize("public", list(documented()))
+def test_each_public_name_has_an_example_that_runs(public):
+    names = {
+        "jax": jax,
+        "jnp": jax.numpy,
+        "optax": optax,
+        "tempfile": tempfile,
+        "nnx": import_nnx(),
+    }
+    names |= {"offload_opt": offload_opt, "checkpoint": offload_opt.checkpoint}
+    example = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted > failed == 0

@@ -47,7 +47,7 @@ def _storable(path: Path, x: Any) -> Any:
     # Orbax cannot list a bool, and knows no subclass, such as an enum.
     for kind, plain in ((int, int.__int__), (float, float.__float__), (str, str.__str__)):
         if isinstance(x, kind):
-            return plain(x)
+            return plain(x)  # pyright: ignore[reportArgumentType]
     raise ValueError(
         f"{name} is a {type(x).__name__}. Only arrays, numbers, strings and None can be stored."
     )

@@ -1,6 +1,10 @@
-"""Splits a JAX function between the device and the host. It knows no optimizer.
+"""Divides the work of a step between the device and the host. It knows no optimizer.
 
-    trace (and inline) -> rewrite -> place -> schedule -> emit
+An update waits in the jaxpr as a `marker` until the step is lowered. Then each pass, a pure
+function, makes the next printable record:
 
-`graph` holds the record that the first passes share, and `program` the one that `emit` runs.
+    trace -> Update -> rewrite -> Update -> place -> Placement -> group -> Schedule
+          -> order -> Program -> emit
+
+`passes` runs them for one update. `step` first fits each update to the step around it.
 """

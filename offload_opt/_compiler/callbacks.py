@@ -7,7 +7,7 @@ backend drops barriers before it schedules.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -25,13 +25,11 @@ _TOKEN = jax.ShapeDtypeStruct((), jnp.int32)
 
 def chain_ordered(graph: Graph) -> Graph:
     """Replaces each ordered callback by an unordered one that waits for the one before."""
-    if not any(map(_is_ordered, graph.nodes)):
-        return graph
     nodes: list[Node] = []
     renamed: dict[Value, Value] = {}
 
     def splice(fn: Callable[..., Sequence[Any]], *inputs: Value) -> list[Value]:
-        return trace.inline(jax.make_jaxpr(fn)(*(v.aval for v in inputs)), inputs, nodes)
+        return trace.splice(fn, inputs, nodes)
 
     (token,) = splice(lambda: [_ZERO])
     for node in graph.nodes:
@@ -43,16 +41,20 @@ def chain_ordered(graph: Graph) -> Graph:
             if first := _smallest(inputs):
                 (inputs[inputs.index(first)],) = splice(_wait, token, first)
             bodies = tuple(map(chain_ordered, node.bodies))
-            nodes.append(Node(node.eqn, inputs, node.outputs, bodies))
+            nodes.append(dataclasses.replace(node, inputs=inputs, bodies=bodies))
             if result := _smallest(node.outputs):
                 (token,) = splice(_token_after, token, result)
         else:
-            nodes.append(dataclasses.replace(node, inputs=inputs))
+            nodes.append(node.rewired(inputs))
     return Graph(graph.inputs, nodes, [renamed.get(value, value) for value in graph.outputs])
 
 
 def _is_ordered(node: Node) -> bool:
-    return any(type(effect).__name__.startswith("Ordered") for effect in node.eqn.effects)
+    return any_ordered(node.eqn.effects)
+
+
+def any_ordered(effects: Iterable[object]) -> bool:
+    return any(type(effect).__name__.startswith("Ordered") for effect in effects)
 
 
 def _smallest(values: Sequence[Value]) -> Value | None:

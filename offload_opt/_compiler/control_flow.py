@@ -1,23 +1,25 @@
 """`cond`, `switch`, `while` and `scan`: how values pass through them, and how to run them."""
 
-import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax import lax
 
 from offload_opt import _compat
+from offload_opt._backends import hints
+from offload_opt._compat import Array
 from offload_opt._compiler.graph import Node
 
-Body = Callable[[Sequence[Any]], list[Any]]
+Body = Callable[[Sequence[Array]], list[Array]]
 
-RARE = "offload_rare"
-"""A named scope for a `cond` that all but always takes its cheapest branch."""
+RARE_SCOPE = "offload_rare"
+"""Names a rare `cond` in compiled code, for `audit` and for profiles."""
+rarely_changes_p = hints.identity("rarely_changes")
 
 
-def is_rare(node: Node) -> bool:
-    return RARE in str(node.eqn.source_info.name_stack)
+def rarely_changes(choice: Array) -> Array:
+    """The predicate of a `cond` that all but always takes its cheapest branch."""
+    return rarely_changes_p.bind(choice, count=1)[0]
 
 
 def operand_positions(node: Node) -> list[Sequence[int]]:
@@ -46,23 +48,25 @@ def sliced_positions(node: Node) -> range:
     return range(carry_positions(node).stop, len(node.inputs)) if node.name == "scan" else range(0)
 
 
-def run(node: Node, bodies: Sequence[Body], operands: Sequence[Any]) -> list[Any]:
+def run(node: Node, bodies: Sequence[Body], operands: Sequence[Array]) -> list[Array]:
     """Stages the node's control flow around new `bodies`."""
     if node.name == "cond":
         branches = [lambda body=body: body(operands[1:]) for body in bodies]
-        with jax.named_scope(RARE) if is_rare(node) else contextlib.nullcontext():
+        if not node.rare:
             return lax.switch(operands[0], branches)
+        with jax.named_scope(RARE_SCOPE):
+            return lax.switch(rarely_changes(operands[0]), branches)
     carried = carry_positions(node)
     start = list(operands[carried.start : carried.stop])
     if node.name == "while":
-        split = node.eqn.params["cond_nconsts"]
+        first = node.eqn.params["cond_nconsts"]
         return lax.while_loop(
-            lambda carry: bodies[0]([*operands[:split], *carry])[0],
-            lambda carry: bodies[1]([*operands[split : carried.start], *carry]),
+            lambda carry: bodies[0]([*operands[:first], *carry])[0],
+            lambda carry: bodies[1]([*operands[first : carried.start], *carry]),
             start,
         )
 
-    def turn(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+    def turn(carry: list[Array], slices: list[Array]) -> tuple[list[Array], list[Array]]:
         results = bodies[0]([*operands[: carried.start], *carry, *slices])
         return results[: len(carry)], results[len(carry) :]
 

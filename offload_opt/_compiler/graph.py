@@ -4,28 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from jax.extend.core import JaxprEqn
 
+from offload_opt._compat import HOST, Shape, Type
 
-@dataclasses.dataclass(eq=False, slots=True)
+if TYPE_CHECKING:
+    from offload_opt._compiler.update import Update
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Value:
     """One array. Values are equal only to themselves."""
 
-    aval: Any
-    name: str = ""
+    aval: Type
     constant: Any = None
     literal: bool = False
     """A scalar constant that can be written into any code, so it never crosses the link."""
-    kept: bool = False
-    """The caller still needs this input, so its buffer cannot take a result."""
-    exact: bool = False
-    """It holds weights, so it never crosses the link in a narrower type."""
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return getattr(self.aval, "shape", ())
 
     @property
@@ -40,12 +41,16 @@ class Value:
     def nbytes(self) -> int:
         return self.size * self.itemsize
 
+    @property
+    def host_typed(self) -> bool:
+        return getattr(self.aval, "memory_space", None) == HOST
+
     def twin(self) -> Value:
-        """A new value of the same type and role."""
-        return Value(self.aval, self.name, kept=self.kept, exact=self.exact)
+        """A new value of the same type."""
+        return Value(self.aval)
 
 
-@dataclasses.dataclass(eq=False, slots=True)
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Node:
     """One primitive. `cond`, `while` and `scan` have `bodies`, which replace their jaxprs."""
 
@@ -53,6 +58,10 @@ class Node:
     inputs: list[Value]
     outputs: list[Value]
     bodies: tuple[Graph, ...] = ()
+    rare: bool = False
+    """For a `cond` that all but always takes its cheapest branch."""
+    update: Update | None = None
+    """For a marker. It replaces the one in the equation."""
 
     @property
     def name(self) -> str:
@@ -62,14 +71,47 @@ class Node:
     def values(self) -> list[Value]:
         return self.inputs + self.outputs
 
+    def rewired(self, inputs: list[Value], outputs: list[Value] | None = None) -> Node:
+        outputs = self.outputs if outputs is None else outputs
+        return Node(self.eqn, inputs, outputs, self.bodies, self.rare, self.update)
 
-@dataclasses.dataclass(eq=False, slots=True)
+
+class Names:
+    """Numbers values as they are first printed. Those in `on_host` get a star."""
+
+    def __init__(self, on_host: Container[Value] = ()) -> None:
+        self.numbers: dict[Value, int] = {}
+        self.on_host = on_host
+
+    def of(self, value: Value) -> str:
+        if value.literal:
+            return f"{np.asarray(value.constant).item():.4g}"
+        number = self.numbers.setdefault(value, len(self.numbers))
+        return f"v{number}" + "*" * (value in self.on_host)
+
+    def __call__(self, values: Iterable[Value]) -> str:
+        return " ".join(map(self.of, values))
+
+    def node(self, node: Node) -> str:
+        operands = self(node.inputs)
+        return f"{self(node.outputs)} = {node.name} {operands}".strip()
+
+
+def indented(record: object) -> list[str]:
+    return [f"  {line}" for line in str(record).splitlines()]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Graph:
     """Nodes in an order that can run."""
 
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+
+    @property
+    def ends(self) -> list[Value]:
+        return self.inputs + self.outputs
 
     def walk(self) -> Iterator[Node]:
         """Every node, with those of nested bodies."""
@@ -78,17 +120,16 @@ class Graph:
             for body in node.bodies:
                 yield from body.walk()
 
-    def __str__(self) -> str:
-        numbers: dict[Value, int] = {}
-
-        def show(values: Iterable[Value]) -> str:
-            return " ".join(f"v{numbers.setdefault(v, len(numbers))}" for v in values)
-
-        lines = [f"in {show(self.inputs)}"]
+    def show(self, names: Names, prefix: Callable[[Node], str] = lambda _: "") -> str:
+        lines = [f"in {names(self.inputs)}"]
         for node in self.nodes:
-            lines.append(f"{show(node.outputs)} = {node.name} {show(node.inputs)}")
-            lines += [f"  {line}" for body in node.bodies for line in str(body).splitlines()]
-        return "\n".join([*lines, f"out {show(self.outputs)}"])
+            lines.append(prefix(node) + names.node(node))
+            for inner in [node.update] if node.update else node.bodies:
+                lines += indented(inner)
+        return "\n".join([*lines, f"out {names(self.outputs)}"])
+
+    def __str__(self) -> str:
+        return self.show(Names())
 
 
 def free_values(nodes: Sequence[Node]) -> list[Value]:
@@ -134,3 +175,22 @@ def alternate(
         for value in node.inputs:
             first_read[value] = min(level[node], first_read.get(value, level[node]))
     return level
+
+
+def ancestors(nodes: Sequence[Node], values: Iterable[Value]) -> list[Node]:
+    """Those of `nodes` that `values` are computed from, in order."""
+    needed, found = set(values), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            found.append(node)
+    return found[::-1]
+
+
+def derived(nodes: Sequence[Node], values: Iterable[Value]) -> set[Value]:
+    """`values`, and all that `nodes` compute from them."""
+    found = set(values)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found

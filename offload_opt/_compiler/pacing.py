@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Mapping
 
 from offload_opt._compiler.graph import Value
-from offload_opt._compiler.program import Control, Group, Step, Store
-from offload_opt._compiler.strategy import Limits
+from offload_opt._compiler.schedule import Control, Group, Send, Work
+from offload_opt._compiler.update import Limits
 
 
 def pace(groups: list[Group], ready: Mapping[Value, float], large: int) -> list[Group]:
-    """Sets each group's `upcoming` and `overdue`. `ready` is 0 for inputs that already exist."""
+    """Sets each group's `next_inputs` and `small_inputs`."""
     pending = {value: time for value, time in ready.items() if time > 0}
     small = sorted((v for v in pending if v.size < large), key=pending.__getitem__, reverse=True)
     last_inputs: dict[int, Value] = {}
     for index, group in enumerate(groups):
         inputs = [
-            v for step in group.steps for v in _inputs(step) if v in pending and v.size >= large
+            v for work in group.work for v in _inputs(work) if v in pending and v.size >= large
         ]
         if group.results and inputs:
             last_inputs[index] = max(inputs, key=pending.__getitem__)
@@ -23,21 +23,23 @@ def pace(groups: list[Group], ready: Mapping[Value, float], large: int) -> list[
     paced = list(groups)
     followers = [*last_inputs.values(), None][1:]
     for (index, last), following in zip(last_inputs.items(), followers, strict=True):
-        overdue = []
+        small_inputs = []
         while small and pending[small[-1]] <= pending[last]:
-            overdue.append(small.pop())
-        upcoming = (following,) if following and pending[following] > pending[last] else ()
-        paced[index] = dataclasses.replace(groups[index], upcoming=upcoming, overdue=tuple(overdue))
+            small_inputs.append(small.pop())
+        next_inputs = (following,) if following and pending[following] > pending[last] else ()
+        paced[index] = dataclasses.replace(
+            groups[index], next_inputs=next_inputs, small_inputs=tuple(small_inputs)
+        )
     return paced
 
 
-def pipeline(groups: list[Group], ready: Mapping[Value, float], limits: Limits) -> list[Group]:
+def pair_calls(groups: list[Group], ready: Mapping[Value, float], limits: Limits) -> list[Group]:
     """Lets a host call start beside the one before it, so that the link and the CPU both work."""
     awaited = {value for value, time in ready.items() if time > 0}
     shares: list[float] = []
     widened = []
     for group in groups:
-        inputs = {value for step in group.steps for value in _inputs(step)}
+        inputs = {value for work in group.work for value in _inputs(work)}
         # The first call must have freed its input before the device can hold two results.
         is_idle = awaited.isdisjoint(inputs) and len(shares) > 1
         awaited -= inputs
@@ -50,7 +52,7 @@ def pipeline(groups: list[Group], ready: Mapping[Value, float], limits: Limits) 
     return widened
 
 
-def _inputs(step: Step) -> list[Value]:
-    if isinstance(step, Store):
+def _inputs(work: Work) -> list[Value]:
+    if isinstance(work, Send):
         return []
-    return step.node.inputs if isinstance(step, Control) else step.inputs
+    return work.node.inputs if isinstance(work, Control) else work.inputs

@@ -1,37 +1,28 @@
-"""Stages a `Pieces` step: a loop that updates one large leaf a slice at a time, in place."""
+"""Stages a `PieceLoop`, which updates one large leaf a slice at a time, in place."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from offload_opt._compat import DEVICE, HOST
-from offload_opt._compiler import hints, host_call, replay, tiles
+from offload_opt._backends import hints, tiles
+from offload_opt._compat import DEVICE, HOST, Array
+from offload_opt._compiler import host_call, replay
 from offload_opt._compiler.graph import Node, Value
-from offload_opt._compiler.program import Pieces, Region
+from offload_opt._compiler.program import PieceLoop
+from offload_opt._compiler.schedule import Pieces, Region
 
-Arrays = dict[Value, Any]
-
-
-def run(step: Pieces, operands: Sequence[Any]) -> list[Any]:
-    """The results of `step`, from operands that are in the memory that its ports name."""
-
-    def looped(turn: Callable[[Pieces, Any, Arrays, Arrays], Arrays]) -> Callable[[], list[Any]]:
-        return lambda: _loop(step, operands, turn)
-
-    if step.steps is None:
-        return looped(_streamed_turn)()
-    return lax.platform_dependent(tpu=looped(_hosted_turn), default=looped(_streamed_turn))
+Arrays = dict[Value, Array]
 
 
-def _loop(step: Pieces, operands: Sequence[Any], turn: Callable[..., Arrays]) -> list[Any]:
-    tiled = turn is _hosted_turn and _slices_hold_tiles(step)
-    split, join = (tiles.split, tiles.join) if tiled else (lambda x: x,) * 2
+def run(loop: PieceLoop, operands: Sequence[Array]) -> list[Array]:
+    """The loop's results, from operands that are in the memory that its ports name."""
+    step = loop.pieces
+    turn = _streamed_turn if step.hosted is None else _hosted_turn
+    view, unview = (tiles.view, tiles.unview) if loop.tiled else (lambda x: x,) * 2
     views = {
-        value: split(x.transpose(step.order).reshape(step.view)) if value.shape else x
+        value: view(x.transpose(step.order).reshape(step.view)) if value.shape else x
         for value, x in zip(step.inputs, operands, strict=True)
     }
     model = next(views[value] for value in step.inputs if value.shape)
@@ -40,37 +31,31 @@ def _loop(step: Pieces, operands: Sequence[Any], turn: Callable[..., Arrays]) ->
         for result, buffer in step.buffers.items()
     ]
 
-    def body(index: Any, carry: list[Any]) -> list[Any]:
+    def body(index: Array, carry: list[Array]) -> list[Array]:
         wholes = dict(zip(step.buffers, carry, strict=True))
         inputs = views | {b: wholes[r] for r, b in step.buffers.items() if b is not None}
-        written = turn(step, index, inputs, wholes)
+        written = turn(loop, index, inputs, wholes)
         return [written[result] for result in step.buffers]
 
     results = lax.fori_loop(0, step.view[step.axis], body, start)
     stored_shape = [step.nodes[0].outputs[0].shape[axis] for axis in step.order]
     back = [step.order.index(axis) for axis in range(len(step.order))]
-    return [join(x).reshape(stored_shape).transpose(back) for x in results]
+    return [unview(x).reshape(stored_shape).transpose(back) for x in results]
 
 
-def _slices_hold_tiles(step: Pieces) -> bool:
-    stored = list(itertools.compress(step.inputs, step.ports.inputs))
-    ports = dict.fromkeys([*step.inputs, *step.buffers])
-    return step.axis < len(step.view) - 2 and bool(tiles.suitable_shapes(step.nodes, stored, ports))
-
-
-def _blank(model: Any, result: Value) -> Any:
+def _blank(model: Array, result: Value) -> Array:
     return jnp.zeros_like(hints.retag(model, DEVICE), result.aval.dtype)
 
 
-def _read(step: Pieces, x: Any, index: Any) -> Any:
+def _read(step: Pieces, x: Array, index: Array) -> Array:
     return lax.dynamic_slice_in_dim(x, index, 1, step.axis, allow_negative_indices=False)
 
 
-def _write(step: Pieces, whole: Any, x: Any, index: Any) -> Any:
+def _write(step: Pieces, whole: Array, x: Array, index: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(whole, x, index, step.axis, allow_negative_indices=False)
 
 
-def _slices(step: Pieces, index: Any, inputs: Arrays) -> Arrays:
+def _slices(step: Pieces, index: Array, inputs: Arrays) -> Arrays:
     return {v: _read(step, x, index) if v.shape else x for v, x in inputs.items()}
 
 
@@ -79,27 +64,34 @@ def _piece_view(slices: Arrays) -> replay.View:
     return lambda _: piece
 
 
-def _streamed_turn(step: Pieces, index: Any, inputs: Arrays, wholes: Arrays) -> Arrays:
-    known = {v: host_call.move(x, DEVICE) for v, x in _slices(step, index, inputs).items()}
+def _streamed_turn(loop: PieceLoop, index: Array, inputs: Arrays, wholes: Arrays) -> Arrays:
+    step = loop.pieces
+    known = {v: hints.move(x, DEVICE) for v, x in _slices(step, index, inputs).items()}
     replay.run(step.nodes, known, host=False, view=_piece_view(known))
     return {
-        v: _write(step, whole, host_call.move(known[v], jax.typeof(whole).memory_space), index)
+        v: _write(step, whole, hints.move(known[v], jax.typeof(whole).memory_space), index)
         for v, whole in wholes.items()
     }
 
 
-def _hosted_turn(step: Pieces, index: Any, inputs: Arrays, wholes: Arrays) -> Arrays:
+def _outbound(loop: PieceLoop, region: Region, value: Value, x: Array) -> Array:
+    x = x.astype(region.narrowed[value]) if value in region.narrowed else x
+    return hints.row_major(x) if value in loop.row_major else x
+
+
+def _hosted_turn(loop: PieceLoop, index: Array, inputs: Arrays, wholes: Arrays) -> Arrays:
+    step = loop.pieces
     stored = {v for v, x in inputs.items() if jax.typeof(x).memory_space == HOST}
     known = _slices(step, index, inputs)
     view = _piece_view(known)
     written: Arrays = {}
-    for part in step.steps or ():
+    for part in step.hosted or ():
         if isinstance(part, Node):
             replay.run([part], known, host=False, view=view)
             continue
         assert isinstance(part, Region)
 
-        def body(index: Any, *args: Any, region: Region = part) -> tuple[list, list]:
+        def body(index: Array, *args: Array, region: Region = part) -> host_call.Results:
             given = dict(zip(region.inputs, args, strict=True))
             sliced = [_read(step, x, index) if v in stored else x for v, x in given.items()]
             to_host, to_device = host_call.compute(region, sliced, view)
@@ -109,9 +101,9 @@ def _hosted_turn(step: Pieces, index: Any, inputs: Arrays, wholes: Arrays) -> Ar
             ], to_device
 
         operands = [
-            inputs[v] if v in stored else host_call.outbound(part, v, known[v]) for v in part.inputs
+            inputs[v] if v in stored else _outbound(loop, part, v, known[v]) for v in part.inputs
         ]
-        to_host, to_device = host_call.call(part, body, [index, *operands])
+        to_host, to_device = host_call.call(part, body, [index, *operands], loop.marks)
         written.update(zip(part.to_host, to_host, strict=True))
         for value, x in zip(part.to_device, to_device, strict=True):
             known[value] = host_call.restore_type(x, value)

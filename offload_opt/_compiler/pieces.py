@@ -3,9 +3,10 @@
 import collections
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from offload_opt._compiler import rules, tiles
+from offload_opt._backends import tiles
+from offload_opt._compat import Shape, Type
+from offload_opt._compiler import rules
 from offload_opt._compiler.graph import Node, Value, alternate
 
 
@@ -17,14 +18,14 @@ def elementwise_runs(nodes: Sequence[Node], results: Sequence[Value]) -> list[li
     return [runs[key] for key in sorted(runs)]
 
 
-def view(values: Sequence[Value], wanted: int) -> tuple[tiles.Shape, tiles.Shape, int] | None:
+def view(values: Sequence[Value], wanted: int, tiled: bool) -> tuple[Shape, Shape, int] | None:
     """For arrays of one shape: an order of axes, a new shape, and its axis of `wanted` slices.
 
     One axis becomes (shards, pieces, rest), so that however the array is sharded, every piece
     takes the same part of every shard and slicing needs no collective. None if no axis divides,
     or if the stored order is unknown: in any other, XLA would copy the whole leaf on every turn.
     """
-    order = tiles.stored_order(values[0].aval)
+    order = tiles.stored_order(values[0].aval) if tiled else tuple(range(len(values[0].shape)))
     specs = {tuple(value.aval.sharding.spec) for value in values}
     if order is None or len(specs) > 1:
         return None
@@ -32,7 +33,7 @@ def view(values: Sequence[Value], wanted: int) -> tuple[tiles.Shape, tiles.Shape
     shards = max(visible_devices(value.aval) for value in values)
     best = None
     # A cut through a TPU's tiles is a copy, and a cut of its last axis would tile the count.
-    for axis, length in enumerate(shape[:-1] if tiles.is_for_tpu(values[0].aval) else shape):
+    for axis, length in enumerate(shape[:-1] if tiled else shape):
         tile = {len(shape) - 2: tiles.TILE[0], len(shape) - 1: tiles.TILE[1]}.get(axis, 1)
         if length % (shards * tile):
             continue
@@ -45,7 +46,7 @@ def view(values: Sequence[Value], wanted: int) -> tuple[tiles.Shape, tiles.Shape
     return best and (order, *best)
 
 
-def visible_devices(aval: Any) -> int:
+def visible_devices(aval: Type) -> int:
     """How many ways a type says that its array could be sharded."""
     mesh = aval.sharding.mesh
     return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)

@@ -1,123 +1,169 @@
-"""A scheduled program: what `schedule` gives, `emit` runs and `explain` describes."""
+"""A program: every step that will be staged, in order, with nothing left to decide."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
 
-from offload_opt._compiler.graph import Graph, Node, Value
-from offload_opt._compiler.place import Ports
-
-
-@dataclasses.dataclass(frozen=True)
-class Region:
-    """One host call. A value that both sides need is in both lists of results."""
-
-    nodes: list[Node]
-    inputs: list[Value]
-    to_host: list[Value]
-    to_device: list[Value]
-    buffers: dict[Value, Value | None]
-    """For results that stay on the host, the state that each replaces."""
-    narrowed: dict[Value, Any]
-    """The values that cross the link in a narrower type, and that type."""
-    anchors: dict[Value, Value]
-    """For operands and results, a host operand of the same leaf, whose sharding they take."""
-    guarded: set[Value]
-    """The results that XLA might simplify to an operand."""
-
-    def link_bytes(self, value: Value) -> int:
-        narrow = self.narrowed.get(value)
-        return value.nbytes if narrow is None else value.size * narrow.itemsize
+from offload_opt._compat import Array, Shape
+from offload_opt._compiler.graph import Names, Node, Value, indented
+from offload_opt._compiler.schedule import Pieces, Region
 
 
-@dataclasses.dataclass(frozen=True)
-class Control:
-    """Control flow on the device, with programs of its own as bodies."""
-
-    node: Node
-    ports: Ports
-    bodies: list[Program]
-
-
-@dataclasses.dataclass(frozen=True)
-class Pieces:
-    """Elementwise work on one large leaf, done in a loop over slices of it."""
-
-    inputs: list[Value]
-    ports: Ports
-    buffers: dict[Value, Value | None]
-    """Each result, and the input whose memory it overwrites."""
-    order: tuple[int, ...]
-    """The leaf's axes as they are stored."""
-    view: tuple[int, ...]
-    """Its shape in that order, with one axis split in three: shards, pieces, rows of a piece."""
-    axis: int
-    """The axis of `view` that counts pieces."""
-    nodes: list[Node]
-    steps: list[Step] | None
-    """The same work around one region, for TPUs. A GPU region would copy the whole leaf on
-    every turn, so there, and where this is None, the slices are streamed through the device."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Store:
-    """Sends a device value to host memory."""
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Slot:
+    """One staged array: a value in one memory, after some steps. It is defined once."""
 
     value: Value
+    on_host: bool = False
 
 
-Step = Node | Region | Control | Pieces | Store
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Step:
+    inputs: Sequence[Slot]
+    outputs: Sequence[Slot]
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__.lower()
 
 
-@dataclasses.dataclass(frozen=True)
-class Group:
-    """Work that is in flight together. Its transfers wait for an earlier group's `results`."""
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Compute(Step):
+    """One node, on the device."""
 
-    steps: list[Step]
-    results: list[Value]
-    """Empty for work that moves nothing, which neither waits nor is waited for."""
-    hosted: bool = False
-    """Groups with host calls wait for each other, and so do those without: the two overlap."""
-    window: int = 1
-    """How many groups back that earlier one is."""
-    share: float = 1.0
-    """Its part of all leaves, by bytes. Work in a loop over pieces counts as all."""
-    upcoming: tuple[Value, ...] = ()
-    """Inputs that the caller computes next. Until then it may still read what this group
-    replaces, so results wait for them; otherwise XLA would keep a copy of the old value."""
-    overdue: tuple[Value, ...] = ()
-    """Small inputs that should exist by now. Left for later, each keeps its operands alive."""
+    node: Node
+
+    @property
+    def label(self) -> str:
+        return self.node.name
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Fetch(Step):
+    """Copies an array from host memory to the device."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Store(Step):
+    """Copies an array from the device to host memory."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Wait(Step):
+    """Returns its first inputs, once the others exist."""
+
+    holds: Literal["readers", "maker", "merging"]
+    """What it holds back: their readers, the work that makes them, or only XLA, from merging the
+    host call that reads them with the one that makes the others."""
+
+    @property
+    def label(self) -> str:
+        return f"wait[{self.holds}]"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Overwrite(Step):
+    """Returns the first half of its inputs, in the buffers of the second half."""
+
+    offered: bool
+    """To our XLA pass, which can then make the copy unnecessary."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Apply(Step):
+    """A cast, a view or a hint, which gives one array and moves nothing over the link."""
+
+    name: str
+    fn: Callable[..., Array]
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class HostCall(Step):
+    """Its outputs are the region's results for the host, and then those for the device."""
+
+    region: Region
+    tiled: frozenset[Shape]
+    """Arrays of these shapes arrive and leave viewed as tiles."""
+    marks: Mapping[str, str]
+    """The XLA metadata that offers it to our pass."""
+
+    @property
+    def label(self) -> str:
+        return str(self.region)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class PieceLoop(Step):
+    pieces: Pieces
+    tiled: bool
+    row_major: frozenset[Value]
+    """The operands of its region that the device lays out first."""
+    marks: Mapping[str, str]
+
+    @property
+    def label(self) -> str:
+        return str(self.pieces)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Nested(Step):
+    """Control flow with programs as bodies, or a marker with one program.
+
+    Each body takes its own operands, and then the last `shared` inputs.
+    """
+
+    node: Node
+    bodies: Sequence[Program]
+    shared: int = 0
+
+    @property
+    def label(self) -> str:
+        return self.node.name
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    graph: Graph
-    ports: Ports
-    groups: list[Group]
-
-    def steps(self) -> Iterator[Step]:
-        for group in self.groups:
-            yield from group.steps
+    inputs: Sequence[Slot]
+    steps: Sequence[Step]
+    outputs: Sequence[Slot]
 
     def __str__(self) -> str:
-        return "\n".join(
-            f"group {number}: " + "; ".join(map(_describe, group.steps))
-            for number, group in enumerate(self.groups)
-        )
+        names, versions, seen = Names(), dict[Slot, int](), dict[tuple[Value, bool], int]()
+
+        def name(slot: Slot) -> str:
+            """A star marks host memory, and a number after a dot a later version of a value."""
+            if slot not in versions:
+                key = slot.value, slot.on_host
+                versions[slot] = seen[key] = seen.get(key, -1) + 1
+            version = f".{versions[slot]}" if versions[slot] and not slot.value.literal else ""
+            return names.of(slot.value) + version + "*" * slot.on_host
+
+        def show(slots: Iterable[Slot]) -> str:
+            return " ".join(map(name, slots))
+
+        lines = [f"in {show(self.inputs)}"]
+        for step in self.steps:
+            operands = show(step.inputs)
+            lines.append(f"{show(step.outputs)} = {step.label} {operands}".strip())
+            for body in step.bodies if isinstance(step, Nested) else ():
+                lines += indented(body)
+        return "\n".join([*lines, f"out {show(self.outputs)}"])
 
 
-def _describe(step: Step) -> str:
-    match step:
-        case Node():
-            return step.name
-        case Region():
-            return f"host({' '.join(node.name for node in step.nodes)})"
-        case Control():
-            return f"{step.node.name}({' | '.join(map(str, step.bodies))})"
-        case Pieces():
-            inner = "; ".join(map(_describe, step.steps or step.nodes))
-            return f"{step.view[step.axis]} pieces({inner})"
-        case Store():
-            return "store"
+def without_dead_steps(program: Program) -> Program:
+    needed, live = set(program.outputs), []
+    for step in reversed(program.steps):
+        if not needed.isdisjoint(step.outputs) or _has_effects(step):
+            needed.update(step.inputs)
+            live.append(step)
+    return Program(program.inputs, live[::-1], program.outputs)
+
+
+def _has_effects(step: Step) -> bool:
+    return isinstance(step, Compute | Nested) and bool(step.node.eqn.effects)

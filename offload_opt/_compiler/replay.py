@@ -1,36 +1,46 @@
 """Stages nodes as they were traced, all in one place."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
+from offload_opt._compat import Array, Type
 from offload_opt._compiler import control_flow
 from offload_opt._compiler.graph import Graph, Node, Value
 
-View = Callable[[Any], Any] | None
+View = Callable[[Type], Type] | None
 """For elementwise nodes on slices or views of their arrays: the type that replaces a traced one."""
 
 
-def bind(node: Node, operands: Sequence[Any], view: View = None) -> list[Any]:
+@contextlib.contextmanager
+def context(node: Node) -> Iterator[None]:
+    """The source line, the named scopes and the settings under which `node` was traced."""
+    source = node.eqn.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), node.eqn.ctx.manager:
+        yield
+
+
+def bind(node: Node, operands: Sequence[Array], view: View = None) -> list[Array]:
     """Stages one node."""
     eqn = node.eqn
     params = dict(eqn.primitive.get_bind_params(eqn.params))
+    if node.update is not eqn.params.get("update"):
+        params.update(update=node.update, jaxpr=None)
     if view is not None:
         for key in ("shape", "sharding"):
             if params.get(key) is not None:
                 params[key] = getattr(view(node.outputs[0].aval), key)
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-    with source, eqn.ctx.manager:
+    with context(node):
         results = eqn.primitive.bind(*operands, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def run(nodes: Sequence[Node], known: dict[Value, Any], *, host: bool, view: View = None) -> None:
+def run(nodes: Sequence[Node], known: dict[Value, Array], *, host: bool, view: View = None) -> None:
     """Stages `nodes`, adding their results to `known`. `host` says that this is host code."""
     for node in nodes:
         operands = [read(known, value) for value in node.inputs]
@@ -38,9 +48,9 @@ def run(nodes: Sequence[Node], known: dict[Value, Any], *, host: bool, view: Vie
         known.update(zip(node.outputs, results, strict=True))
 
 
-def run_node(node: Node, operands: list[Any], *, host: bool, view: View = None) -> list[Any]:
+def run_node(node: Node, operands: list[Array], *, host: bool, view: View = None) -> list[Array]:
     if node.bodies:
-        bodies = [functools.partial(_run_graph, body, host=host) for body in node.bodies]
+        bodies = [functools.partial(run_graph, body, host=host) for body in node.bodies]
         return control_flow.run(node, bodies, operands)
     results = bind(node, operands, view)
     if host and node.name in ("max", "min", "clamp"):
@@ -48,17 +58,17 @@ def run_node(node: Node, operands: list[Any], *, host: bool, view: View = None) 
     return results
 
 
-def read(known: Mapping[Value, Any], value: Value) -> Any:
-    return known.get(value, value.constant)
+def read(known: Mapping[Value, Array], value: Value) -> Array:
+    return known.get(value, value.constant)  # pyright: ignore[reportReturnType]
 
 
-def _run_graph(graph: Graph, args: Sequence[Any], *, host: bool) -> list[Any]:
+def run_graph(graph: Graph, args: Sequence[Array], *, host: bool) -> list[Array]:
     known = dict(zip(graph.inputs, args, strict=True))
     run(graph.nodes, known, host=host)
     return [read(known, value) for value in graph.outputs]
 
 
-def _with_nans(result: Any, operands: Sequence[Any]) -> Any:
+def _with_nans(result: Array, operands: Sequence[Array]) -> Array:
     """Host code on a GPU machine is built with fast min and max, which drop a NaN."""
     if not jnp.issubdtype(result.dtype, jnp.floating):
         return result

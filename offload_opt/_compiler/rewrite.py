@@ -1,10 +1,24 @@
 """Graph rewrites that keep the results and give the later passes better choices."""
 
-from collections.abc import Collection, Mapping
+import dataclasses
+import itertools
+from collections.abc import Collection
 
-from offload_opt._compiler import control_flow, rules
-from offload_opt._compiler.graph import Graph, Node, Value, free_values
+from offload_opt._compiler import control_ports, rules
+from offload_opt._compiler.graph import Graph, Node, Value, ancestors, derived, free_values
 from offload_opt._compiler.trace import without_dead_code
+from offload_opt._compiler.update import Update
+
+
+def rewrite(update: Update) -> Update:
+    graph = update.graph
+    if update.strategy.control_flow in ("auto", "around"):
+        state = set(itertools.compress(graph.inputs, update.ports.inputs))
+        for node, found in control_ports.find(graph, update.ports).items():
+            state.update(itertools.compress(node.outputs, found.outputs))
+        pending = [value for value, time in update.ready.items() if time > 0]
+        graph = move_into_branches(graph, state, pending)
+    return dataclasses.replace(update, graph=copy_cheap_nodes(graph))
 
 
 def copy_cheap_nodes(graph: Graph) -> Graph:
@@ -19,19 +33,19 @@ def copy_cheap_nodes(graph: Graph) -> Graph:
         if value not in cheap:
             return value
         copy = value.twin()
-        nodes.append(Node(cheap[value].eqn, [private(v) for v in cheap[value].inputs], [copy]))
+        nodes.append(cheap[value].rewired([private(v) for v in cheap[value].inputs], [copy]))
         return copy
 
     for node in graph.nodes:
-        if _is_cheap(node):
+        if is_cheap(node):
             cheap[node.outputs[0]] = node
         else:
-            nodes.append(Node(node.eqn, list(map(private, node.inputs)), node.outputs, node.bodies))
+            nodes.append(node.rewired(list(map(private, node.inputs))))
     outputs = list(map(private, graph.outputs))
     return Graph(graph.inputs, nodes, outputs)
 
 
-def _is_cheap(node: Node) -> bool:
+def is_cheap(node: Node) -> bool:
     if not rules.is_array_elementwise(node):
         return False
     if node.name in ("convert_element_type", "pvary"):
@@ -39,7 +53,7 @@ def _is_cheap(node: Node) -> bool:
     return rules.is_fill(node)
 
 
-def sink_into_branches(graph: Graph, state: Collection[Value], pending: Collection[Value]) -> Graph:
+def move_into_branches(graph: Graph, state: Collection[Value], pending: Collection[Value]) -> Graph:
     """Moves device work that only finishes a `cond`'s results into its branches.
 
     Otherwise a branch must hand over every update before the first one can be applied. Work
@@ -48,24 +62,18 @@ def sink_into_branches(graph: Graph, state: Collection[Value], pending: Collecti
     nodes = list(graph.nodes)
     for cond in [n for n in nodes if n.name == "cond" and n.bodies]:
         if any(value in state for value in cond.inputs):
-            nodes = _sink(cond, nodes, graph.outputs, state, _not_awaited(cond, nodes, pending))
+            nodes = _grow(cond, nodes, graph.outputs, state, _not_awaited(cond, nodes, pending))
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
 def _not_awaited(cond: Node, nodes: list[Node], pending: Collection[Value]) -> set[Value]:
     """The `pending` inputs that `cond` does not need, and what earlier nodes make from them."""
-    earlier, needed = nodes[: nodes.index(cond)], set(cond.inputs)
-    for node in reversed(earlier):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-    found = set(pending) - needed
-    for node in earlier:
-        if not found.isdisjoint(node.inputs):
-            found.update(node.outputs)
-    return found
+    earlier = nodes[: nodes.index(cond)]
+    needed = {value for node in (*ancestors(earlier, cond.inputs), cond) for value in node.inputs}
+    return derived(earlier, set(pending) - needed)
 
 
-def _sink(
+def _grow(
     cond: Node, nodes: list[Node], outputs: list[Value], state: Collection[Value], late: set[Value]
 ) -> list[Node]:
     at = nodes.index(cond)
@@ -97,44 +105,11 @@ def _sink(
         tail = [_renamed(node, inner) for node in moved]
         return without_dead_code(Graph(inputs, body.nodes + tail, [inner[v] for v in results]))
 
-    grown = Node(cond.eqn, cond.inputs + extra, results, tuple(map(extend, cond.bodies)))
+    grown = Node(cond.eqn, cond.inputs + extra, results, tuple(map(extend, cond.bodies)), cond.rare)
     return [*before, grown, *after]
 
 
 def _renamed(node: Node, names: dict[Value, Value]) -> Node:
     inputs = [names.get(value, value) for value in node.inputs]
     names.update((value, value.twin()) for value in node.outputs)
-    return Node(node.eqn, inputs, [names[value] for value in node.outputs])
-
-
-def mark_exact(graph: Graph, carried: Mapping[int, int]) -> None:
-    """Spreads `Value.exact` from the inputs to every array computed from them.
-
-    `carried` maps an output's position to the input that it becomes on the next call.
-    """
-    while True:
-        for node in graph.nodes:
-            _mark_node(node)
-        inputs = [graph.inputs[i] for o, i in carried.items() if graph.outputs[o].exact]
-        if all(value.exact for value in inputs):
-            return
-        for value in inputs:
-            value.exact = True
-
-
-def _mark_node(node: Node) -> None:
-    if not node.bodies:
-        if any(value.exact for value in node.inputs):
-            for value in node.outputs:
-                value.exact = bool(value.shape)
-        return
-    carries = control_flow.carry_positions(node)
-    for body, positions in zip(node.bodies, control_flow.operand_positions(node), strict=True):
-        for inner, position in zip(body.inputs, positions, strict=True):
-            inner.exact |= node.inputs[position].exact
-        if node.name == "while" and body is node.bodies[0]:
-            mark_exact(body, {})
-            continue
-        mark_exact(body, {o: list(positions).index(p) for o, p in enumerate(carries)})
-        for outer, inner in zip(node.outputs, body.outputs, strict=True):
-            outer.exact |= inner.exact
+    return node.rewired(inputs, [names[value] for value in node.outputs])

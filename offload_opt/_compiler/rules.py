@@ -2,108 +2,32 @@
 
 import functools
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from offload_opt._compiler.graph import Node, Value
+from offload_opt._compiler.graph import Graph, Node, Value
 
-_ELEMENTWISE = frozenset(
-    [
-        "abs",
-        "acos",
-        "acosh",
-        "add",
-        "add_any",
-        "and",
-        "asin",
-        "asinh",
-        "atan",
-        "atan2",
-        "atanh",
-        "bitcast_convert_type",
-        "cbrt",
-        "ceil",
-        "clamp",
-        "convert_element_type",
-        "copy",
-        "cos",
-        "cosh",
-        "div",
-        "eq",
-        "erf",
-        "erfc",
-        "exp",
-        "exp2",
-        "expm1",
-        "floor",
-        "ge",
-        "gt",
-        "integer_pow",
-        "is_finite",
-        "le",
-        "log",
-        "log1p",
-        "log2",
-        "logistic",
-        "lt",
-        "max",
-        "min",
-        "mul",
-        "ne",
-        "neg",
-        "not",
-        "or",
-        "pow",
-        "pvary",
-        "reduce_precision",
-        "rem",
-        "round",
-        "rsqrt",
-        "select_n",
-        "shift_left",
-        "shift_right_arithmetic",
-        "shift_right_logical",
-        "sign",
-        "sin",
-        "sinh",
-        "sqrt",
-        "square",
-        "stop_gradient",
-        "sub",
-        "tan",
-        "tanh",
-        "xor",
-    ]
-)
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_ELEMENTWISE = _names("""
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
+    convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow
+    is_finite le log log1p log2 logistic lt max min mul ne neg not or pow pvary reduce_precision
+    rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh
+    sqrt square stop_gradient sub tan tanh xor
+""")
 
 # These mix elements, which on a sharded array would put a collective in host code.
-_WHOLE_ARRAY = frozenset(
-    [
-        "argmax",
-        "argmin",
-        "broadcast_in_dim",
-        "concatenate",
-        "dot_general",
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "iota",
-        "pad",
-        "reduce_and",
-        "reduce_max",
-        "reduce_min",
-        "reduce_or",
-        "reduce_prod",
-        "reduce_sum",
-        "reshape",
-        "rev",
-        "slice",
-        "squeeze",
-        "transpose",
-    ]
-)
+_WHOLE_ARRAY = _names("""
+    argmax argmin broadcast_in_dim concatenate dot_general dynamic_slice dynamic_update_slice iota
+    pad reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reshape rev slice squeeze
+    transpose
+""")
 
 
 _BINARY_ARITHMETIC = frozenset(["add", "div", "mul", "sub"])
@@ -187,8 +111,18 @@ def _has_host_type(value: Value) -> bool:
 
 
 @functools.cache
-def _is_host_type(dtype: Any) -> bool:
+def _is_host_type(dtype: np.dtype | None) -> bool:
     if dtype is None or jnp.issubdtype(dtype, jax.dtypes.extended):
         return False
     # The TPU compiler fails on some host code with complex numbers.
     return dtype != jax.dtypes.float0 and not jnp.issubdtype(dtype, jnp.complexfloating)
+
+
+def finishing(graph: Graph) -> set[Node]:
+    """Elementwise nodes from which only more of them lead to a result."""
+    wanted, found = set(graph.outputs), set()
+    for node in reversed(graph.nodes):
+        if not wanted.isdisjoint(node.outputs) and is_elementwise(node):
+            wanted.update(node.inputs)
+            found.add(node)
+    return found

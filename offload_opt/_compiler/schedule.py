@@ -1,99 +1,121 @@
-"""Runs the passes that turn a graph into a program."""
+"""A schedule: an update's work in groups, which are in flight one or two at a time."""
+
+from __future__ import annotations
 
 import dataclasses
-import itertools
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-from offload_opt._compiler import control_flow, lanes, pacing, pieces, place, rewrite, rules
-from offload_opt._compiler.graph import Graph, Node, free_values
-from offload_opt._compiler.grouping import Grouper
-from offload_opt._compiler.place import Ports
-from offload_opt._compiler.program import Control, Program, Region
-from offload_opt._compiler.regions import Sides
-from offload_opt._compiler.strategy import Strategy, Workload
+import numpy as np
 
-_LANE_ELEMENTS = 2**16
+from offload_opt._compat import Shape
+from offload_opt._compiler.graph import Node, Value, indented
+from offload_opt._compiler.update import Ports, Update
 
 
-def schedule(
-    graph: Graph, ports: Ports, strategy: Strategy, ready: Sequence[float] | None = None
-) -> Program:
-    """Splits `graph`. `ready` ranks its inputs by when they will exist."""
-    times = dict(zip(graph.inputs, ready or [0.0] * len(graph.inputs), strict=True))
-    state = {v for v, on_host in zip(graph.inputs, ports.inputs, strict=True) if on_host}
-    if strategy.control_flow in ("auto", "around"):
-        for node, found in place.control_ports(graph, ports).items():
-            state.update(itertools.compress(node.outputs, found.outputs))
-        graph = rewrite.sink_into_branches(graph, state, [v for v in times if times[v] > 0])
-    graph = rewrite.copy_cheap_nodes(graph)
-    touching = place.control_ports(graph, ports) if strategy.control_flow != "device" else {}
-    inside = [node for node in touching if _goes_inside(node, strategy)]
-    split = {node: found for node, found in touching.items() if node not in inside}
-    movable = [node for node in graph.nodes if rules.is_array_elementwise(node)]
-    host = place.host_nodes(graph, ports, split, inside, movable)
-    sides = Sides(graph, ports, split, host, strategy.wire_dtype)
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """One host call. A value that both sides need is in both lists of results."""
 
-    offloaded = sides.stored | sides.homebound
-    large = min([_LANE_ELEMENTS, *(value.size for value in offloaded)])
-    tasks = lanes.cut(graph, large, times, host)
-    hosted = [task for task in tasks if not host.isdisjoint(task.nodes)]
-    if callable(strategy.choose_streamed):
-        choices = strategy.choose_streamed([_workload(task.nodes, sides) for task in hosted])
-    else:
-        choices = [strategy.choose_streamed] * len(hosted)
-    streamed = {
-        n for task, chosen in zip(hosted, choices, strict=True) if chosen for n in task.nodes
-    }
-    sides = Sides(graph, ports, split, host - streamed, strategy.wire_dtype)
-    groups = Grouper(
-        sides, strategy.limits, tasks, lambda n: _control(n, split[n], strategy)
-    ).groups()
-    paced = pacing.pace(list(groups), times, large)
-    return Program(graph, ports, pacing.pipeline(paced, times, strategy.limits))
+    nodes: list[Node]
+    inputs: list[Value]
+    to_host: list[Value]
+    to_device: list[Value]
+    buffers: dict[Value, Value | None]
+    """For results that stay on the host, the state that each replaces."""
+    narrowed: dict[Value, np.dtype]
+    """The values that cross the link in a narrower type, and that type."""
+    anchors: dict[Value, Value]
+    """For operands and results, a host operand of the same leaf, whose sharding they take."""
+    guarded: set[Value]
+    """The results that XLA might simplify to an operand."""
+
+    def link_bytes(self, value: Value) -> int:
+        narrow = self.narrowed.get(value)
+        return value.nbytes if narrow is None else value.size * narrow.itemsize
+
+    def __str__(self) -> str:
+        return f"host({' '.join(node.name for node in self.nodes)})"
 
 
-def _goes_inside(node: Node, strategy: Strategy) -> bool:
-    if strategy.control_flow == "around":
-        return False
-    if strategy.control_flow == "auto":
-        # Around regions, a loop would cross the link on every turn; a cond can skip the trip.
-        return node.name != "cond" and not rules.obstacle_to_host(node, may_be_sharded=True)
-    sharded = any(pieces.visible_devices(value.aval) > 1 for value in node.inputs)
-    obstacle = rules.obstacle_to_host(node, may_be_sharded=sharded)
-    if obstacle:
-        warnings.warn(
-            f"This {node.name} cannot run inside a host region, because it holds {obstacle}. It "
-            'runs on the device, with regions in its bodies. Pass control_flow="auto" to accept '
-            "that.",
-            stacklevel=2,
-        )
-    return not obstacle
+@dataclasses.dataclass(frozen=True)
+class Control:
+    """Control flow on the device, with schedules of its own as bodies."""
+
+    node: Node
+    ports: Ports
+    bodies: list[Schedule]
+
+    def __str__(self) -> str:
+        return "\n".join([self.node.name, *(line for x in self.bodies for line in indented(x))])
 
 
-def _workload(nodes: list[Node], sides: Sides) -> Workload:
-    regions = [step for step in sides.steps(nodes, lambda node: node) if isinstance(step, Region)]
-    state = sum(v.nbytes for v in free_values(nodes) if v in sides.stored)
-    state += sum(v.nbytes for v in sides.results(nodes) if v in sides.homebound)
-    crossing = sum(
-        region.link_bytes(value)
-        for region in regions
-        for value in (*(v for v in region.inputs if not sides.in_host_memory(v)), *region.to_device)
-    )
-    return Workload(link_if_host=crossing, link_if_streamed=state, host_memory=state + crossing)
+@dataclasses.dataclass(frozen=True)
+class Pieces:
+    """Elementwise work on one large leaf, done in a loop over slices of it."""
+
+    inputs: list[Value]
+    ports: Ports
+    buffers: dict[Value, Value | None]
+    """Each result, and the input whose memory it overwrites."""
+    order: tuple[int, ...]
+    """The leaf's axes as they are stored."""
+    view: Shape
+    """Its shape in that order, with one axis divided in three: shards, pieces, rows of a piece."""
+    axis: int
+    """The axis of `view` that counts pieces."""
+    nodes: list[Node]
+    hosted: list[Work] | None
+    """The same work around one region. If None, the slices are streamed through the device."""
+
+    def __str__(self) -> str:
+        return f"{self.view[self.axis]} pieces({_describe(self.hosted or self.nodes)})"
 
 
-def _control(node: Node, ports: Ports, strategy: Strategy) -> Control:
-    if node.name == "cond":
-        # The GPU compiler can abort on a loop in a region in a branch.
-        strategy = dataclasses.replace(strategy, control_flow="around")
-    if control_flow.is_rare(node):
-        # Its time does not count, and streaming needs the least memory.
-        strategy = dataclasses.replace(strategy, choose_streamed=True)
-    bodies = []
-    for body, positions in zip(node.bodies, control_flow.operand_positions(node), strict=True):
-        is_predicate = node.name == "while" and body is node.bodies[0]
-        outputs = [False] if is_predicate else ports.outputs
-        inner = Ports([ports.inputs[position] for position in positions], outputs)
-        bodies.append(schedule(body, inner, strategy))
-    return Control(node, ports, bodies)
+@dataclasses.dataclass(frozen=True)
+class Send:
+    """Sends a device value to host memory."""
+
+    value: Value
+
+    def __str__(self) -> str:
+        return "send"
+
+
+Work = Node | Region | Control | Pieces | Send
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Work that is in flight together. Its transfers wait for an earlier group's `results`."""
+
+    work: list[Work]
+    results: list[Value]
+    """Empty for work that moves nothing, which neither waits nor is waited for."""
+    hosted: bool = False
+    """Groups with host calls wait for each other, and so do those without: the two overlap."""
+    window: int = 1
+    """How many groups back that earlier one is."""
+    share: float = 1.0
+    """Its part of all leaves, by bytes. Work in a loop over pieces counts as all."""
+    next_inputs: tuple[Value, ...] = ()
+    """Inputs that the caller computes next. Until then it may still read what this group
+    replaces, so results wait for them; otherwise XLA would keep a copy of the old value."""
+    small_inputs: tuple[Value, ...] = ()
+    """Small inputs that should exist by now. Left for later, each keeps its operands alive."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    update: Update
+    groups: list[Group]
+
+    def work(self) -> Iterator[Work]:
+        for group in self.groups:
+            yield from group.work
+
+    def __str__(self) -> str:
+        return "\n".join(f"group {n}: {_describe(g.work)}" for n, g in enumerate(self.groups))
+
+
+def _describe(work: list[Work] | list[Node]) -> str:
+    return "; ".join(x.name if isinstance(x, Node) else str(x) for x in work)

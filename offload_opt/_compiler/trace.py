@@ -1,54 +1,82 @@
 """Turns a function into a graph: trace with device types, inline calls, drop dead code."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from offload_opt import _compat
+from offload_opt._backends import hints
+from offload_opt._compat import Array
+from offload_opt._compiler.control_flow import rarely_changes_p
 from offload_opt._compiler.graph import Graph, Node, Value
 
+sharded_as_p = hints.identity("sharded_as")
+"""Shows a sharding that a type hides to code that is being traced. Graphs leave it out."""
 
-def trace(fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Graph:
-    """The graph of `fn`, which takes and returns flat arrays.
 
-    Every argument is typed as device memory, so `fn` traces as it would with no offload.
-    """
+def device_jaxpr(fn: Callable[..., Sequence[Array]], args: Sequence[object]) -> Jaxpr:
+    """Traces `fn`, which takes and returns flat arrays, as it would trace with no offload."""
     types = [_compat.abstract_type(x, _compat.DEVICE) for x in args]
     # A new function each time: JAX would otherwise cache a trace that may hold outer tracers.
-    return _graph(jax.make_jaxpr(lambda *flat: fn(*flat))(*types))
+    return jax.make_jaxpr(lambda *flat: fn(*flat))(*types)
 
 
-def _graph(jaxpr: Any) -> Graph:
+def trace(fn: Callable[..., Sequence[Array]], args: Sequence[object]) -> Graph:
+    return graph_of(device_jaxpr(fn, args))
+
+
+def graph_of(jaxpr: Jaxpr, *, deep: bool = True) -> Graph:
+    """Unless `deep`, calls and control flow stay as they are, each one node."""
     inputs = [Value(var.aval) for var in _compat.open_jaxpr(jaxpr)[0].invars]
-    nodes: list[Node] = []
-    outputs = inline(jaxpr, inputs, nodes)
-    return without_dead_code(Graph(inputs, nodes, outputs))
+    builder = _Builder([], deep)
+    return without_dead_code(Graph(inputs, builder.nodes, builder.inline(jaxpr, inputs)))
 
 
-def inline(closed: Any, inputs: Sequence[Value], nodes: list[Node]) -> list[Value]:
-    """Appends the equations of a jaxpr to `nodes`, and returns its results."""
-    jaxpr, constants = _compat.open_jaxpr(closed)
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-    for var, constant in zip(jaxpr.constvars, constants, strict=True):
-        known[var] = Value(var.aval, constant=constant)
+def splice(
+    fn: Callable[..., Sequence[Array]], inputs: Sequence[Value], nodes: list[Node]
+) -> list[Value]:
+    """Appends what `fn` computes from `inputs` to `nodes`, and returns its results."""
+    jaxpr = jax.make_jaxpr(lambda *flat: fn(*flat))(*(value.aval for value in inputs))
+    return _Builder(nodes, True).inline(jaxpr, inputs)
 
-    def read(atom: Any) -> Value:
-        if isinstance(atom, Literal):
-            scalar = not getattr(atom.aval, "shape", ())
-            return Value(atom.aval, constant=atom.val, literal=scalar)
-        return known[atom]
 
-    for eqn in jaxpr.eqns:
-        operands = [read(atom) for atom in eqn.invars]
-        if _is_plain_call(eqn):
-            results = inline(eqn.params["jaxpr"], operands, nodes)
-        else:
-            results = [Value(var.aval) for var in eqn.outvars]
-            nodes.append(Node(eqn, operands, results, tuple(map(_graph, _bodies(eqn)))))
-        known.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+class _Builder:
+    def __init__(self, nodes: list[Node], deep: bool) -> None:
+        self.nodes, self.deep = nodes, deep
+        self.rare: set[Value] = set()
+
+    def inline(self, closed: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+        jaxpr, constants = _compat.open_jaxpr(closed)
+        known = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, constant in zip(jaxpr.constvars, constants, strict=True):
+            known[var] = Value(var.aval, constant)
+
+        def read(atom: Var | Literal) -> Value:
+            if isinstance(atom, Literal):
+                return Value(atom.aval, atom.val, literal=not getattr(atom.aval, "shape", ()))  # pyright: ignore
+            return known[atom]
+
+        for eqn in jaxpr.eqns:
+            results = self._add(eqn, list(map(read, eqn.invars)))
+            known.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _add(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        if eqn.primitive is rarely_changes_p:
+            self.rare.update(operands)
+        if eqn.primitive in (rarely_changes_p, sharded_as_p):
+            return operands
+        if self.deep and _is_plain_call(eqn):
+            return self.inline(eqn.params["jaxpr"], operands)
+        results = [Value(var.aval) for var in eqn.outvars]  # pyright: ignore[reportArgumentType]
+        name, rare = eqn.primitive.name, not self.rare.isdisjoint(operands)
+        if rare and name in ("convert_element_type", "clamp"):  # On its way to be an index.
+            self.rare.update(results)
+        bodies = tuple(map(graph_of, _bodies(eqn))) if self.deep else ()
+        update = eqn.params["update"] if name == "offload_update" else None
+        self.nodes.append(Node(eqn, operands, results, bodies, rare and name == "cond", update))
+        return results
 
 
 def _is_plain_call(eqn: JaxprEqn) -> bool:
@@ -59,7 +87,7 @@ def _is_plain_call(eqn: JaxprEqn) -> bool:
     return not any(isinstance(s, jax.sharding.Sharding) for s in shardings)
 
 
-def _bodies(eqn: JaxprEqn) -> Sequence[Any]:
+def _bodies(eqn: JaxprEqn) -> Sequence[Jaxpr]:
     match eqn.primitive.name:
         case "cond" if eqn.params.get("branches_platforms") is None:
             return eqn.params["branches"]

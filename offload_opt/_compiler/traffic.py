@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 
-from offload_opt._compiler import control_flow
+from jax.extend.core import jaxprs_in_params
+
+from offload_opt._backends.record import Backend
+from offload_opt._compiler import marker, step
+from offload_opt._compiler import program as steps
 from offload_opt._compiler.graph import Node, Value
-from offload_opt._compiler.program import Control, Pieces, Program, Region, Step, Store
+from offload_opt._compiler.passes import compile_update
+from offload_opt._compiler.program import Program, Slot
+from offload_opt._compiler.schedule import Pieces, Region
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Traffic:
     """Bytes for one call, over all shards, without scalars.
 
-    A `cond` counts as its dearest branch, and a `while` as one turn.
+    A `cond` counts as its dearest branch unless it is rare, and a `while` as one turn.
     """
 
     to_host: int = 0
@@ -23,97 +31,120 @@ class Traffic:
     host_memory: int = 0
     """Read and written by host code."""
     streamed: int = 0
-    """The part of `to_device` that is state."""
+    """The part of `to_device` that is copied, and is not a host call's result."""
     host_calls: int = 0
-    streamed_pieces: int = 0
-    """Leaves that go through the device because they are too large for one host call."""
-    host_work: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    device_work: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    host_work: frozenset[str] = frozenset()
+    device_work: frozenset[str] = frozenset()
+    """The primitives of updates alone, and not those of the model."""
 
     @property
     def link(self) -> int:
         return self.to_host + self.to_device
 
-    def add(self, other: Traffic, times: int = 1) -> None:
-        for field in dataclasses.fields(self):
-            mine, theirs = getattr(self, field.name), getattr(other, field.name)
-            setattr(self, field.name, mine + (theirs * times if isinstance(mine, int) else theirs))
+    def times(self, count: int) -> Traffic:
+        return Traffic(*(x * count if isinstance(x, int) else x for x in vars(self).values()))  # pyright: ignore
 
 
-def count(program: Program, platform: str) -> Traffic:
-    """The traffic of `program` when it is compiled for `platform`."""
-    tally = _Tally(platform)
-    tally.define(program.graph.inputs, program.ports.inputs)
-    for step in program.steps():
-        tally.step(step)
-    tally.need(program.graph.outputs, program.ports.outputs)
-    return tally.traffic
+def total(parts: Iterable[Traffic]) -> Traffic:
+    columns = zip(*(vars(part).values() for part in parts), strict=True)
+    return Traffic(*(sum(x) if isinstance(x[0], int) else frozenset().union(*x) for x in columns))  # pyright: ignore
 
 
-def total(programs: Iterable[Program], platform: str) -> Traffic:
-    traffic = Traffic()
-    for program in programs:
-        traffic.add(count(program, platform))
-    return traffic
+def count(program: Program, backend: Backend, *, in_update: bool = False) -> Traffic:
+    return total([*(_of_step(x, backend, in_update) for x in program.steps), _detours(program)])
 
 
 def _bytes(values: Iterable[Value]) -> int:
     return sum(value.nbytes for value in values if value.shape)
 
 
-class _Tally:
-    def __init__(self, platform: str) -> None:
-        self.platform, self.traffic = platform, Traffic()
-        self.host: set[Value] = set()
-        self.fetched: set[Value] = set()
+def _fetched(values: Iterable[Value]) -> Traffic:
+    size = _bytes(values)
+    return Traffic(to_device=size, streamed=size)
 
-    def define(self, values: Iterable[Value], on_host: Iterable[bool]) -> None:
-        self.host.update(value for value, flag in zip(values, on_host, strict=True) if flag)
 
-    def need(self, values: Iterable[Value], on_host: Iterable[bool]) -> None:
-        for value, flag in zip(values, on_host, strict=True):
-            if flag and value not in self.host:
-                self.traffic.to_host += _bytes([value])
-                self.host.add(value)
-                self.fetched.add(value)
-            elif not flag and value in self.host and value not in self.fetched:
-                self.traffic.to_device += _bytes([value])
-                self.traffic.streamed += _bytes([value])
-                self.fetched.add(value)
+def _of_step(one: steps.Step, backend: Backend, in_update: bool) -> Traffic:
+    match one:
+        case steps.Fetch():
+            return _fetched(x.value for x in one.outputs if one.inputs[0].on_host)
+        case steps.Store():
+            return Traffic(to_host=_bytes(x.value for x in one.outputs))
+        case steps.HostCall():
+            return _of_region(one.region, {x.value for x in one.inputs if x.on_host})
+        case steps.PieceLoop():
+            return _of_pieces(one.pieces)
+        case steps.Nested():
+            inner = in_update or one.node.update is not None
+            return _of_bodies(one.node, [count(x, backend, in_update=inner) for x in one.bodies])
+        case steps.Compute() if in_update:
+            return Traffic(device_work=frozenset([one.label]))
+        case steps.Compute():
+            return _of_callers_node(one.node, backend)
+    return Traffic()
 
-    def step(self, step: Step) -> None:
-        match step:
-            case Node():
-                self.need(step.inputs, [False] * len(step.inputs))
-                self.traffic.device_work[step.name] += 1
-            case Store():
-                self.need([step.value], [True])
-            case Region():
-                self.region(step)
-            case Control():
-                self.need(step.node.inputs, step.ports.inputs)
-                bodies = [count(body, self.platform) for body in step.bodies]
-                if step.node.name == "cond":
-                    pick = min if control_flow.is_rare(step.node) else max
-                    bodies = [pick(bodies, key=lambda body: (body.link, body.host_memory))]
-                for body in bodies:
-                    self.traffic.add(body, step.node.eqn.params.get("length", 1))
-                self.traffic.device_work[step.node.name] += 1
-                self.define(step.node.outputs, step.ports.outputs)
-            case Pieces():
-                self.need(step.inputs, step.ports.inputs)
-                hosted = step.steps if self.platform == "tpu" else None
-                self.traffic.streamed_pieces += step.steps is not None and hosted is None
-                for part in hosted or step.nodes:
-                    self.step(part)
-                self.need(step.buffers, step.ports.outputs)
 
-    def region(self, region: Region) -> None:
-        sent = [value for value in region.inputs if value.shape and value not in self.host]
-        out = sum(map(region.link_bytes, sent))
-        back = sum(region.link_bytes(value) for value in region.to_device if value.shape)
-        state = _bytes(v for v in region.inputs if v in self.host) + _bytes(region.to_host)
-        work = collections.Counter(node.name for node in region.nodes)
-        self.traffic.add(Traffic(out, back, out + back + state, host_calls=1, host_work=work))
-        self.host.update(region.to_host)
-        self.fetched.update(region.to_device)
+def _of_bodies(node: Node, bodies: Sequence[Traffic]) -> Traffic:
+    if node.name == "cond":
+        return (min if node.rare else max)(bodies, key=lambda x: (x.link, x.host_memory))
+    return total(bodies).times(node.eqn.params["length"] if node.name == "scan" else 1)
+
+
+def _of_callers_node(node: Node, backend: Backend) -> Traffic:
+    """The caller's own moves, and the updates in a node that is lowered as it is."""
+    params = node.eqn.params
+    if node.name == "device_put":
+        moves = list(zip(node.inputs, node.outputs, strict=True))
+        stored = _bytes(new for old, new in moves if new.host_typed and not old.host_typed)
+        fetched = _fetched(new for old, new in moves if old.host_typed and not new.host_typed)
+        return dataclasses.replace(fetched, to_host=stored)
+    if node.update:
+        update = marker.as_given(
+            node.update, [v.host_typed for v in node.inputs], params["batches"]
+        )
+        alone = count(compile_update(update, backend), backend, in_update=True)
+        return alone.times(math.prod(batch.size for batch in params["batches"]))
+    jaxprs = list(jaxprs_in_params(params))
+    if not any(map(step.has_markers, jaxprs)):
+        return Traffic()
+    programs = (step.compile_step(x, [None] * len(x.invars), backend) for x in jaxprs)
+    found = _of_bodies(node, [count(program, backend) for program in programs])
+    axes = params.get("newly_manual_axes") or params.get("manual_axes") or ()
+    return found.times(math.prod(params["mesh"].shape[axis] for axis in axes))
+
+
+def _of_region(region: Region, on_host: set[Value]) -> Traffic:
+    out = sum(region.link_bytes(v) for v in region.inputs if v.shape and v not in on_host)
+    back = sum(region.link_bytes(v) for v in region.to_device if v.shape)
+    state = _bytes(on_host.intersection(region.inputs)) + _bytes(region.to_host)
+    work = frozenset(node.name for node in region.nodes)
+    return Traffic(out, back, out + back + state, host_calls=1, host_work=work)
+
+
+def _of_pieces(pieces: Pieces) -> Traffic:
+    state = set(itertools.compress(pieces.inputs, pieces.ports.inputs))
+    on_device = frozenset(x.name for x in pieces.hosted or pieces.nodes if isinstance(x, Node))
+    if pieces.hosted:
+        moved = total(_of_region(x, state) for x in pieces.hosted if isinstance(x, Region))
+    else:
+        stored = _bytes(itertools.compress(pieces.buffers, pieces.ports.outputs))
+        moved = dataclasses.replace(_fetched(state), to_host=stored)
+    return dataclasses.replace(moved, device_work=on_device)
+
+
+def _detours(program: Program) -> Traffic:
+    """XLA leaves a host call's result on the host only if it goes straight to the step's results.
+
+    Any other goes to the device and back. See `test_traffic_is_what_the_compiler_made`.
+    """
+    origin: dict[Slot, Slot] = {}
+    detoured: collections.Counter[Slot] = collections.Counter()
+    for one in program.steps:
+        if isinstance(one, steps.Apply | steps.Wait | steps.Overwrite):
+            pairs = zip(one.outputs, one.inputs, strict=False)
+            origin.update((new, origin[old]) for new, old in pairs if old in origin)
+            continue
+        detoured.update(origin[x] for x in one.inputs if x in origin)
+        if isinstance(one, steps.HostCall):
+            origin.update((x, x) for x in one.outputs if x.on_host)
+    size = _bytes(x.value for x in detoured)
+    return Traffic(size, size)

@@ -6,8 +6,8 @@ from typing import Any
 from jax.extend.core import jaxprs_in_params
 
 from offload_opt import _compat
-from offload_opt._hardware import Chip
-from offload_opt._rates import Rates
+from offload_opt._machine.chips import Chip
+from offload_opt._machine.rates import Rates
 
 MATMUL_EFFICIENCY = 0.4
 

@@ -8,16 +8,19 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from offload_opt import _capacity, _donation, _observer, _rates
+from offload_opt._backends import gate
 from offload_opt._compat import HOST_KIND
 from offload_opt._compiler import traffic
-from offload_opt._engine import Engine
-from offload_opt._options import Options
-from offload_opt._placement import abstract_state
-from offload_opt._planner import cost, early, hlo
+from offload_opt._jit import jitted
+from offload_opt._machine import capacity, rates
+from offload_opt._optimizer.engine import Engine
+from offload_opt._optimizer.options import Options
+from offload_opt._optimizer.transform import OffloadedTransformation
+from offload_opt._planner import cost, dump
 from offload_opt._planner.report import Estimate
 from offload_opt._planner.targets import Target, bytes_refused, is_refusal
-from offload_opt._transform import OffloadedTransformation
+from offload_opt._reports.explain import program_of
+from offload_opt._state.placement import abstract_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Job:
     target: str
     axes: dict[str, int]
     x64: bool
-    hasty: bool = False
+    skip_doubtful: bool = False
     """Count a TPU that is too full to be sure of as overfull, which saves minutes."""
 
 
@@ -49,7 +52,7 @@ def estimate(job: Job, strategy: str) -> Estimate:
     target = Target(job.target, job.axes)
     chip, devices = target.chip, math.prod(job.axes.values())
     sharing = min(devices, chip.devices_per_host)
-    rates = _rates.of_chip(chip, sharing)
+    speeds = rates.of_chip(chip, sharing)
     engine = Engine(job.optimizer, _options_for(job.options, strategy))
     tx = OffloadedTransformation(engine.init, engine.update)
     params = jax.tree.map(lambda x: _on(target, x, largest_axis=True), job.params)
@@ -61,23 +64,21 @@ def estimate(job: Job, strategy: str) -> Estimate:
             return job.fn(tx, params, state, *batch)
         return tx.apply(jax.grad(job.fn)(params, *batch), state, params)
 
-    with (
-        _observer.observing() as observer,
-        jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh),
-    ):
+    backend = gate.assuming_pass(target.backend)
+    with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
         flops = cost.matmul_flops(jax.make_jaxpr(step)(params, state, batch))
-    moved = traffic.total(observer.programs, chip.platform)
+        moved = traffic.count(program_of(step, (params, state, batch), backend), backend)
     on_host = sum(
-        _capacity.shard_bytes(x)
+        capacity.shard_bytes(x)
         for x in jax.tree.leaves(state)
         if x.sharding.memory_kind == HOST_KIND
     )
-    resident = sum(map(_capacity.shard_bytes, jax.tree.leaves((params, state)))) - on_host
-    touched = resident + sum(map(_capacity.shard_bytes, jax.tree.leaves(params)))
+    resident = sum(map(capacity.shard_bytes, jax.tree.leaves((params, state)))) - on_host
+    touched = resident + sum(map(capacity.shard_bytes, jax.tree.leaves(params)))
 
     seconds = cost.step_seconds(
         chip,
-        rates,
+        speeds,
         flops=flops / devices,
         device_bytes=2 * touched,
         link_bytes=moved.link / devices,
@@ -90,13 +91,13 @@ def estimate(job: Job, strategy: str) -> Estimate:
     )
     if resident > chip.memory:
         return modelled  # The arguments alone are too large.
-    sure = int(early.SURE_SHARE * chip.memory) if chip.platform == "tpu" else chip.memory
-    capacity = sure if job.hasty else chip.memory
+    sure = int(dump.SURE_SHARE * chip.memory) if target.compiler.slow_machine_code else chip.memory
+    room = sure if job.skip_doubtful else chip.memory
     try:
         with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
-            traced = _donation.jit(step, donate_argnums=(0, 1)).trace(params, state, batch)
-        if chip.platform == "tpu":
-            compiled = early.assignment(traced, range(sure + 1, capacity + 1))
+            traced = jitted.jit(step, donate_argnums=(0, 1)).trace(params, state, batch)
+        if target.compiler.slow_machine_code:
+            compiled = dump.assignment(traced, range(sure + 1, room + 1))
         else:
             compiled = target.compile(traced, overlap=devices == 1)
     except jax.errors.JaxRuntimeError as error:
@@ -107,13 +108,19 @@ def estimate(job: Job, strategy: str) -> Estimate:
             device_peak=bytes_refused(error),
             sources=sources | {"device_peak": "compiler"},
         )
-    return dataclasses.replace(
+    placed = dataclasses.replace(
         modelled,
-        fits=compiled.device_peak <= capacity,
+        fits=compiled.device_peak <= room,
         device_peak=compiled.device_peak,
         host_peak=compiled.host_peak * sharing,
-        link_bytes=hlo.Module(compiled.text).link_bytes(),
-        sources=sources | dict.fromkeys(figures, "compiler"),
+        sources=sources | dict.fromkeys(figures[:2], "compiler"),
+    )
+    try:
+        link_bytes = compiled.module().link_bytes()
+    except ValueError:  # XLA cannot parse all that it dumps. The figure stays, marked as modelled.
+        return placed
+    return dataclasses.replace(
+        placed, link_bytes=link_bytes, sources=placed.sources | {"link_bytes": "compiler"}
     )
 
 

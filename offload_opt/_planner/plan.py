@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 
-from offload_opt import _checks, _hardware
+from offload_opt._machine import chips
+from offload_opt._optimizer.transform import OffloadedTransformation, engine_of, offload
 from offload_opt._planner import child, job, targets
 from offload_opt._planner.report import STRATEGIES, Estimate, Plan
-from offload_opt._transform import OffloadedTransformation, engine_of, offload
+from offload_opt._state import checks
 
 _MOST_DEVICES = 1024
 
@@ -45,6 +46,12 @@ def plan(
       is_step: whether `fn` is a whole step.
       timeout: seconds for each strategy.
       progress: called with a line of text as each strategy starts and ends.
+
+    Example:
+      >>> params, batch = jnp.ones((512, 512)), jnp.ones((8, 512))
+      >>> loss = lambda params, batch: (batch @ params).sum()
+      >>> offload_opt.plan(loss, params, optax.adam(1e-3), batch, target="H100").recommended
+      'resident'
     """
     task = prepare(fn, params, optimizer, batch, target, devices, mesh, is_step)
     with concurrent.futures.ThreadPoolExecutor(min(len(STRATEGIES), os.cpu_count() or 1)) as pool:
@@ -65,10 +72,10 @@ def prepare(
     is_step: bool = False,
 ) -> job.Job:
     """Checks the arguments, and strips them to what a child needs."""
-    chip = _hardware.find(target)
+    chip = chips.find(target)
     if not callable(fn):
         raise TypeError(f"plan needs a loss or a step function first, not {type(fn).__name__}.")
-    _checks.require_optimizer(optimizer, "plan")
+    checks.require_optimizer(optimizer, "plan")
     axes = dict(getattr(mesh, "shape", mesh) or {"data": 1 if devices is None else devices})
     if (
         not all(type(n) is int and n > 0 for n in axes.values())
@@ -115,7 +122,7 @@ def assemble(task: job.Job, estimates: tuple[Estimate, ...]) -> Plan:
     return Plan(
         task.target,
         math.prod(task.axes.values()),
-        _hardware.find(task.target).memory,
+        chips.find(task.target).memory,
         estimates,
         keywords,
     )

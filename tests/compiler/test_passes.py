@@ -10,17 +10,28 @@ from jax.sharding import PartitionSpec as P
 
 import offload_opt
 from offload_opt import _compat
-from offload_opt._compiler import emit, piece_loop, readiness, rewrite, tiles, traffic
-from offload_opt._compiler.place import Ports
-from offload_opt._compiler.program import Pieces, Region
-from offload_opt._compiler.schedule import schedule
-from offload_opt._compiler.strategy import Limits, Strategy
+from offload_opt._backends import cpu, tpu
+from offload_opt._backends.xla_pass import hook
+from offload_opt._compiler import emit, passes, readiness, rewrite, traffic
+from offload_opt._compiler.order import order
+from offload_opt._compiler.schedule import Pieces, Region
 from offload_opt._compiler.trace import trace
-from offload_opt._late import hook
-from offload_opt._planner import hlo
+from offload_opt._compiler.update import Limits, Ports, Strategy, Update
+from offload_opt._reports import hlo
 from tests.support import assert_close, make_mesh, random_tree
 
 X = jnp.ones((8, 128))
+
+
+def schedule(graph, ports, strategy, ready=(), backend=cpu.BACKEND, **known):
+    update = Update(
+        graph, ports, strategy, ready=dict(zip(graph.inputs, ready or (), strict=False)), **known
+    )
+    return passes.schedule(update, backend)
+
+
+def moved_by(schedule):
+    return traffic.count(order(schedule, cpu.BACKEND), cpu.BACKEND)
 
 
 def names(nodes):
@@ -28,12 +39,13 @@ def names(nodes):
 
 
 def regions(program):
-    return [step for step in program.steps() if isinstance(step, Region)]
+    return [step for step in program.work() if isinstance(step, Region)]
 
 
-def split(fn, **strategy):
+def scheduled(fn, **strategy):
     """`fn(x, s) -> (y, s)`, with `s` on the host."""
-    return schedule(trace(fn, [X, X]), Ports([False, True], [False, True]), Strategy(**strategy))
+    graph, ports = trace(fn, [X, X]), Ports([False, True], [False, True])
+    return schedule(graph, ports, Strategy(**strategy), host_typed={graph.inputs[1]})
 
 
 def test_tracing_inlines_calls_and_drops_dead_code():
@@ -54,7 +66,7 @@ def test_only_work_that_needs_the_state_goes_to_the_host():
         s = 0.5 * s + jnp.exp(x) / x.sum()
         return jnp.cos(s * s), s
 
-    (region,) = regions(split(fn))
+    (region,) = regions(scheduled(fn))
     assert sorted(names(region.nodes)) == ["add", "mul", "mul"]
 
 
@@ -63,20 +75,20 @@ def test_the_cut_falls_where_fewest_bytes_cross():
         s = s + jnp.sin(x) + jnp.cos(x)
         return s > 0, s
 
-    moved = traffic.count(split(fn), "cpu")
+    moved = moved_by(scheduled(fn))
     assert (moved.to_host, moved.to_device) == (4 * X.size, X.size)
 
 
 def test_a_primitive_with_no_rule_runs_on_the_device():
-    program = split(lambda x, s: (x, jnp.sort(s)))
+    program = scheduled(lambda x, s: (x, jnp.sort(s)))
     assert not regions(program)
-    assert traffic.count(program, "cpu").streamed == 4 * X.size
+    assert moved_by(program).streamed == 4 * X.size
 
 
 def test_unchanged_state_goes_around_regions():
-    (region,) = regions(split(lambda x, s: (x, s + x)))
+    (region,) = regions(scheduled(lambda x, s: (x, s + x)))
     assert not region.to_device
-    assert not list(split(lambda x, s: (x, s)).steps())
+    assert not list(scheduled(lambda x, s: (x, s)).work())
 
 
 def test_work_after_a_cond_moves_into_its_branches():
@@ -84,7 +96,7 @@ def test_work_after_a_cond_moves_into_its_branches():
         y, s = lax.cond(x[0, 0] > 0, lambda: (s * x, s + x), lambda: (x, s))
         return jnp.tanh(y), s
 
-    cond = split(fn).graph.nodes[-1]
+    cond = scheduled(fn).update.graph.nodes[-1]
     assert [names(body.nodes)[-1] for body in cond.bodies] == ["tanh", "tanh"]
 
 
@@ -96,7 +108,7 @@ def test_a_cond_does_not_come_to_wait_for_a_later_input(ready, sunk):
 
     ports = Ports([False, False, True], [False, True])
     program = schedule(trace(fn, [X] * 3), ports, Strategy(), [0, ready, 0])
-    assert (program.graph.nodes[-1].name == "cond") == sunk
+    assert (program.update.graph.nodes[-1].name == "cond") == sunk
 
 
 @pytest.mark.parametrize(("decay", "guarded"), [(0.0, True), (0.9, False), (1 - 1e-9, True)])
@@ -105,7 +117,7 @@ def test_only_results_that_could_become_an_operand_are_guarded(decay, guarded):
         s = decay * s + x
         return s / (s * s + 1), s
 
-    (region,) = regions(split(fn))
+    (region,) = regions(scheduled(fn))
     assert region.guarded == set(region.to_host if guarded else ())
 
 
@@ -116,11 +128,11 @@ def test_adam_makes_the_fewest_passes_and_no_copy(monkeypatch, weak, setting):
     tx = offload_opt.offload(optax.scale_by_adam())
     grads = jnp.full((256, 256), 0.5, None if weak else jnp.float32)
     step = offload_opt.jit(tx.update, donate_argnums=(0, 1)).lower(grads, tx.init(grads))
-    module = hlo.Module(step.compile().as_text())
+    module = hlo.Module.of(step.compile().runtime_executable())
     moves_nothing = ("parameter", "tuple", "get-tuple-element")
-    work = [i for i in module.computations[module.entry].values() if i.op not in moves_nothing]
+    work = [i for i in module.entry.instructions if i.op not in moves_nothing]
     passes = [i.op for i in work if (256, 256) in [a.dims for a in i.results]]
-    assert passes == ["fusion"] * (1 if hook.is_on() else 3)
+    assert passes == ["fusion"] * (1 if hook.is_wanted() else 3)
 
 
 @pytest.mark.parametrize(
@@ -161,9 +173,8 @@ def test_backward_order_comes_from_the_program_not_the_keys(wrap):
 
     def probe(params):
         grads = jax.tree.map(lambda g: 0.5 * g, jax.grad(wrap(loss))(params))
-        depths = dict(
-            zip(grads, (r.depth for r in readiness.of(list(grads.values()))), strict=True)
-        )
+        found = readiness.of(*readiness.history(list(grads.values()))[:2])
+        depths = dict(zip(grads, (r.depth for r in found), strict=True))
         assert sorted(depths, key=depths.get) == ["a", "c", "b"]
 
     jax.make_jaxpr(probe)({name: jnp.ones((128, 128)) for name in "abc"})
@@ -175,10 +186,8 @@ def test_backward_order_comes_from_the_program_not_the_keys(wrap):
 )
 @pytest.mark.parametrize("spec", [None, P("data"), P(None, "data")])
 @pytest.mark.parametrize("explicit", [False, True])
-def test_pieces_give_the_whole_leafs_result(monkeypatch, hosted, shape, spec, explicit):
-    if hosted:
-        monkeypatch.setattr(piece_loop.lax, "platform_dependent", lambda tpu, default: tpu())
-        monkeypatch.setattr(tiles, "is_for_tpu", lambda _: True)
+def test_pieces_give_the_whole_leafs_result(hosted, shape, spec, explicit):
+    backend = tpu.BACKEND if hosted else cpu.BACKEND
     inner = optax.chain(optax.clip_by_global_norm(1.0), optax.lamb(0.1))
     args = list(random_tree(shapes=dict.fromkeys("gmvp", shape)).values())
 
@@ -197,13 +206,13 @@ def test_pieces_give_the_whole_leafs_result(monkeypatch, hosted, shape, spec, ex
 
     def pieced(*args):
         limits = Limits(smallest_group=1024, largest_whole_leaf=1024, smallest_piece=2048)
-        program = schedule(
-            trace(fn, args), Ports(on_host, [False, True, True]), Strategy(limits=limits)
-        )
+        graph, ports = trace(fn, args), Ports(on_host, [False, True, True])
+        typed = set(graph.inputs[1:3])
+        program = schedule(graph, ports, Strategy(limits=limits), backend=backend, host_typed=typed)
         order_is_hidden = hosted and spec is not None and not explicit and shape[-1] < 512
-        looped = any(isinstance(step, Pieces) and step.steps for step in program.steps())
+        looped = any(isinstance(x, Pieces) and bool(x.hosted) == hosted for x in program.work())
         assert looped != order_is_hidden
-        return emit.emit(program, args)
+        return emit.emit(order(program, backend), args)
 
     with jax.set_mesh(None if spec is None else mesh):
         assert_close(jax.jit(pieced)(*args), want)

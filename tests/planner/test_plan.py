@@ -10,10 +10,11 @@ import optax
 import pytest
 
 import offload_opt
-from offload_opt import _cli, _compat, _hardware, _rates
-from offload_opt._planner import child, early, hlo, models, search, targets
+from offload_opt import _cli, _compat
+from offload_opt._machine import chips, rates
+from offload_opt._planner import child, dump, models, search, targets
 from offload_opt._planner.report import Estimate
-from tests import compiling
+from tests.support import compiling
 
 GIB = 2**30
 CONFIG = {"n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 2048}
@@ -50,16 +51,16 @@ def plan_and_compile(name, folder):
     step = offload_opt.jit(lambda p, s, g: tx.apply(g, s, p), donate_argnums=(0, 1))
     lowered = step.lower(params, offload_opt.abstract_state(tx, params), params)
     compiled = lowered.compile(_compat.dump_options(str(folder)))
-    return targets.Executable.of(compiled.memory_analysis(), compiled.as_text())
+    return targets.Executable.of(compiled.runtime_executable())
 
 
 @pytest.mark.compiler
 def test_the_dump_has_the_finished_compiles_figures(compiler, tmp_path):
-    assert early.read_dump(tmp_path) is None
-    whole, dumped = compiler(plan_and_compile, "v5e", tmp_path), early.read_dump(tmp_path)
+    assert dump.read_dump(tmp_path) is None
+    whole, dumped = compiler(plan_and_compile, "v5e", tmp_path), dump.read_dump(tmp_path)
     assert dumped.device_peak == pytest.approx(whole.device_peak, rel=0.01)
     assert dumped.host_peak == whole.host_peak
-    assert hlo.Module(dumped.text).link_bytes() == hlo.Module(whole.text).link_bytes() == 2**25
+    assert dumped.module().link_bytes() == whole.module().link_bytes() == 2**25
 
 
 def own_step():
@@ -106,7 +107,7 @@ def compile_small_model(name, devices):
 
 @pytest.mark.compiler
 @pytest.mark.slow
-@pytest.mark.parametrize("name", _hardware.CHIPS)
+@pytest.mark.parametrize("name", chips.CHIPS)
 def test_every_target_compiles(compiler, name):
     assert compiler(compile_small_model, name, 8) > 0
 
@@ -203,7 +204,7 @@ def test_doctor_prints_rates_that_auto_mode_reads(capsys):
     assert all(
         topic in out for topic in ("versions:", "pinned_host: supported", "NUMA", "parity: matches")
     )
-    assert _rates.parse(out.split(f"{_rates.VARIABLE}=")[1].split()[0]).devices == 8
+    assert rates.parse(out.split(f"{rates.VARIABLE}=")[1].split()[0]).devices == 8
 
 
 @pytest.mark.parametrize(("what", "field"), [("model", "layers"), ("batch", "batch")])

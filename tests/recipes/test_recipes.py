@@ -7,8 +7,8 @@ import time
 import numpy as np
 import pytest
 
-from tests.recipes.running import SMALL, finish, loopback_address, losses, start
 from tests.support import assert_close, assert_equal, import_nnx
+from tests.support.running import SMALL, finish, loopback_address, losses, start
 
 pytest.importorskip("tokenizers")
 import_nnx()

@@ -1,0 +1,24 @@
+"""What each backend needs. The rest of the package asks a `Backend`, and tests for no platform.
+
+`record` defines it, and `cpu`, `cuda` and `tpu` each fill one in. `hints` and `tiles` are the
+staged operations that they ask for, and `xla_pass` is the part that runs inside XLA.
+"""
+
+import jax
+
+from offload_opt._backends import cpu, cuda, tpu
+from offload_opt._backends.record import Backend
+from offload_opt._compat import Type
+
+KNOWN = {backend.platform: backend for backend in (cpu.BACKEND, cuda.BACKEND, tpu.BACKEND)}
+
+
+def named(platform: str) -> Backend:
+    """Takes the name of a lowering platform, or a device's. An unknown one gets no extras."""
+    return KNOWN.get("cuda" if platform == "gpu" else platform) or Backend(platform)
+
+
+def likely(*types: Type) -> Backend:
+    """Before lowering: a guess from the types' meshes, or else this machine's."""
+    devices = (aval.sharding.mesh.abstract_device for aval in types)
+    return named(next((d.platform for d in devices if d is not None), jax.default_backend()))

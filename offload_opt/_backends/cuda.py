@@ -1,0 +1,94 @@
+"""NVIDIA GPUs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.extend.backend import get_compile_options
+from jaxlib import xla_client
+
+from offload_opt._backends.record import Backend
+from offload_opt._backends.xla_pass import hook
+from offload_opt._machine.chips import GIB, Chip
+
+POOL_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+_DEFAULT_POOL_GIB = 64
+
+
+def _pinned_pool() -> float:
+    text = os.environ.get(POOL_VARIABLE, "")
+    return (int(text) if text.strip().isdigit() else _DEFAULT_POOL_GIB) * GIB
+
+
+class _Compiler:
+    packages: tuple[str, ...] = ("jax_cuda13_plugin", "jax_cuda12_plugin")
+    has_memories = slow_machine_code = False
+
+    def devices(self, chip: Chip, count: int) -> Sequence[Any]:
+        return topologies.get_topology_desc(
+            platform="cuda", target_config=_gpu_description(chip), topology=f"1x1x{count}"
+        ).devices
+
+    def compile(
+        self, traced: jax.stages.Traced, devices: Sequence[Any], options: Mapping[str, bool]
+    ) -> object:
+        built = get_compile_options(
+            num_replicas=1,
+            num_partitions=len(devices),
+            device_assignment=np.array([[device.id for device in devices]]),
+            env_options_overrides=dict(options),
+        )
+        built.executable_build_options.use_shardy_partitioner = True
+        module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+        return devices[0].client.compile(module, xla_client.DeviceList(tuple(devices)), built)
+
+
+def _gpu_description(chip: Chip) -> str:
+    """The card as XLA's `GpuTargetConfigProto`. Only the newest CUDA plugin embeds its own."""
+    ampere = chip.capability < 9
+    shared = (164 if ampere else 228) * 1024
+    fields = {
+        "core_count": chip.cores,
+        "fpus_per_core": 64 if ampere else 128,
+        "clock_rate_ghz": 1.41 if ampere else 1.98,
+        "device_memory_size": chip.memory,
+        "memory_bandwidth": int(chip.bandwidth * 1e9),
+        "l2_cache_size": (40 if ampere else 50) * 2**20,
+        "shared_memory_per_core": shared,
+        "shared_memory_per_block_optin": shared - 1024,
+        "shared_memory_per_block": 48 * 1024,
+        "registers_per_core_limit": 2**16,
+        "registers_per_block_limit": 2**16,
+        "threads_per_core_limit": 2048,
+        "threads_per_block_limit": 1024,
+        "threads_per_warp": 32,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+    }
+    features = "NONE" if ampere else "ACCELERATED_FEATURES"
+    capability = (
+        f"cuda_compute_capability {{ major: {chip.capability} feature_extension: {features} }}"
+    )
+    info = " ".join(f"{name}: {value}" for name, value in fields.items())
+    return (
+        f'gpu_device_info {{ {info} {capability} }} platform_name: "CUDA" device_description_str: '
+        f'"NVIDIA {chip.name}"'
+    )
+
+
+BACKEND = Backend(
+    "cuda",
+    rewrites_steps=True,
+    computes_ahead=True,
+    widest_layout_hint=16,
+    calls_write_temporaries=True,
+    pass_stages=hook.WHOLE_PROGRAM,
+    # Over several GPUs, this scheduler also holds every gradient's collective at once.
+    one_device_options={"xla_gpu_enable_latency_hiding_scheduler": True},
+    pinned_pool=_pinned_pool,
+    compiler=_Compiler(),
+)

@@ -1,0 +1,60 @@
+"""The record of what one backend can do and needs."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import jax
+
+from offload_opt._backends.xla_pass import hook
+from offload_opt._machine.chips import Chip
+
+
+class Compiler(Protocol):
+    """Compiles for devices that this machine does not have."""
+
+    packages: tuple[str, ...]
+    """Any one of these modules provides it."""
+    has_memories: bool
+    """Whether its devices list their memories. If not, a concrete mesh drops every memory kind."""
+    slow_machine_code: bool
+    """Whether it places every buffer long before it finishes."""
+
+    def devices(self, chip: Chip, count: int) -> Sequence[jax.Device]: ...  # pyright: ignore
+
+    def compile(
+        self, traced: jax.stages.Traced, devices: Sequence[object], options: Mapping[str, bool]
+    ) -> object:
+        """One of jaxlib's executables."""
+        ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    platform: str
+    has_link: bool = True
+    """False where host and device are one memory."""
+
+    rewrites_steps: bool = False
+    """Whether the rewrites that need the whole step have been through this backend's compiler."""
+    tiled: bool = False
+    """Arrays are stored in tiles, with their axes in whichever order needs the least padding."""
+    writes_slices_in_host_code: bool = False
+    """A host call can update a slice of an array in place, with no help from our XLA pass."""
+    computes_ahead: bool = False
+    """The device fills a host call's time with later work, unless a select holds that back."""
+    widest_layout_hint: int = 0
+    """The widest element, in bytes, of an operand that should be made row-major on the device."""
+    calls_write_temporaries: bool = False
+    """A host call's results are copied over the state later, unless our XLA pass steps in."""
+
+    pass_stages: Sequence[hook.Stage] = hook.HOST_CODE_ONLY
+    uses_pass: bool = False
+    """Set for one lowering, unless the XLA pass is off or has failed its check."""
+
+    one_device_options: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+    """Compiler options that `offload_opt.jit` adds for a step on one device."""
+    pinned_pool: Callable[[], float] = lambda: math.inf
+    """The most pinned memory that the runtime hands out for each device."""
+    compiler: Compiler | None = None

@@ -1,0 +1,102 @@
+"""Registers the rewrites with each backend, the first time that a host call is lowered for it."""
+
+import functools
+import hashlib
+import importlib.resources
+import os
+import threading
+from collections.abc import Callable, Sequence
+
+import jax
+from jax.extend import xla
+
+from offload_opt import _compat
+from offload_opt._backends.xla_pass import buffers, in_place, loops, proto, signature, threads
+from offload_opt._backends.xla_pass.proto import Message
+
+VARIABLE = "OFFLOAD_OPT_XLA_PASS"
+Stage = tuple[xla.PipelineStage, Callable[[Message], bool]]
+
+_registered: set[str] = set()
+_lock = threading.Lock()
+
+
+def is_wanted() -> bool:
+    setting = os.environ.get(VARIABLE, "").strip().lower() or "on"
+    if setting not in ("on", "off"):
+        raise ValueError(f"Cannot read {VARIABLE}={os.environ[VARIABLE]!r}. Write on or off.")
+    return setting == "on" and _compat.SUPPORTS_XLA_PASS
+
+
+def marks(*names: str) -> dict[str, str]:
+    """The XLA metadata that offers an instruction to the pass.
+
+    Its value is in the program, and so in the key of JAX's compile cache, which does not otherwise
+    know what the pass does or how many threads it asks for.
+    """
+    return dict.fromkeys(names or [proto.MARK], f"{_source_hash()}_{cores()}")
+
+
+@functools.cache
+def _source_hash() -> str:
+    files = sorted(importlib.resources.files(__package__ or "").iterdir(), key=lambda f: f.name)
+    sources = (file.read_bytes() for file in files if file.name.endswith((".py", ".pyc")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
+
+
+def register(platform: str, stages: Sequence[Stage]) -> None:
+    """Does nothing if the plugin takes no passes, or is not here. Programs are right without."""
+    with _lock:
+        if platform not in _registered:
+            try:
+                for stage, edit in stages:
+                    xla.register_hlo_module_transformation(
+                        functools.partial(_rewrite, edit),
+                        name=proto.MARK,
+                        stage=stage,
+                        platforms=platform,
+                    )
+            except RuntimeError:
+                return
+            _registered.add(platform)
+
+
+def _rewrite(edit: Callable[[Message], bool], serialized: bytes) -> bytes | None:
+    """XLA calls this for every module that it compiles. None leaves the module as it is."""
+    if proto.MARK.encode() not in serialized:
+        return None
+    try:
+        module = proto.Module.FromString(serialized)
+        return module.SerializeToString() if edit(module) else None
+    except Exception as error:
+        raise RuntimeError(
+            f"offload_opt's XLA pass failed on JAX {jax.__version__}: {error!r}. Please report "
+            f"this, and set {VARIABLE}=off to train without the pass."
+        ) from error
+
+
+def _before_scheduling(module: Message) -> bool:
+    if in_place.is_announced(module):
+        in_place.apply(module, loops.merge(module))
+        threads.partition(module, cores())
+        return True
+    # A TPU's own program is scheduled already. Its host code comes later, in modules of its own.
+    if module.HasField("schedule") or not signature.keep_results(module):
+        return False
+    if buffers.share(module):
+        signature.keep_parameters(module)
+        return True
+    loops.merge(module)
+    return threads.partition(module, cores())
+
+
+def cores() -> int:
+    return len(_compat.usable_cores())
+
+
+HOST_CODE_ONLY: Sequence[Stage] = ((xla.PipelineStage.PRE_SCHEDULER, _before_scheduling),)
+# On a GPU the earlier stage is unsafe without the later one, so it is registered last.
+WHOLE_PROGRAM: Sequence[Stage] = (
+    (xla.PipelineStage.POST_SCHEDULER, in_place.announce),
+    *HOST_CODE_ONLY,
+)

@@ -1,0 +1,90 @@
+"""Grows each update over the elementwise work that finishes its results.
+
+`optax.apply_updates` then runs inside it, as does a caller's choice between old and new state.
+"""
+
+import dataclasses
+
+from offload_opt._compat import DEVICE
+from offload_opt._compiler import rules
+from offload_opt._compiler.graph import Graph, Node, Value
+from offload_opt._compiler.trace import without_dead_code
+from offload_opt._compiler.update import Ports
+
+
+def absorb(graph: Graph, markers: list[Node]) -> Graph:
+    for marker in markers:
+        graph = _grow(graph, marker)
+    return graph
+
+
+def _grow(graph: Graph, marker: Node) -> Graph:
+    at = graph.nodes.index(marker)
+    finishing = rules.finishing(graph)
+    inside, late = set(marker.outputs), set[Value]()
+    moved, before, after = [], graph.nodes[:at], []
+    for node in graph.nodes[at + 1 :]:
+        reads_result, is_late = not inside.isdisjoint(node.inputs), not late.isdisjoint(node.inputs)
+        if is_late or node.eqn.effects or (reads_result and node not in finishing):
+            after.append(node)
+            late.update(node.outputs)
+        elif reads_result:
+            moved.append(node)
+            inside.update(node.outputs)
+        else:
+            before.append(node)
+    if not any(node.outputs[0].shape for node in moved):
+        return graph
+    # A fill would cross the link as an array, and so it comes along.
+    read = {value for node in moved for value in node.inputs}
+    fills = [node for node in before if rules.is_fill(node) and node.outputs[0] in read]
+    needed = {*graph.outputs, *(value for node in after for value in node.inputs)}
+    grown = _with_nodes(marker, fills, moved, needed)
+    return without_dead_code(Graph(graph.inputs, [*before, grown, *after], graph.outputs))
+
+
+def _with_nodes(marker: Node, fills: list[Node], moved: list[Node], needed: set[Value]) -> Node:
+    update = marker.update
+    assert update is not None
+    inner = dict(zip(marker.values, update.graph.ends, strict=True))
+    replaces = dict(update.replaces)
+    models = {marker.outputs[at]: model for at, model in update.sharded_like.items()}
+    extra, nodes = [], list(update.graph.nodes)
+
+    def within(value: Value) -> Value:
+        inner[value] = Value(value.aval.update(memory_space=DEVICE))
+        return inner[value]
+
+    for node in (*fills, *moved):
+        extra += dict.fromkeys(v for v in node.inputs if v not in inner and not v.literal)
+        inputs = [v if v.literal else inner.get(v) or within(v) for v in node.inputs]
+        (result,) = node.outputs
+        nodes.append(node.rewired(inputs, [within(result)]))
+        for source in (value for value in node.inputs if value.shape == result.shape):
+            if source in models:
+                models[result] = models[source]
+            if result.host_typed and inner.get(source) in replaces:
+                replaces[inner[result]] = replaces[inner[source]]
+
+    results = [value for node in (marker, *moved) for value in node.outputs if value in needed]
+    outputs = [inner[value] for value in results]
+    still_read = {inner[value] for value in marker.inputs + extra if value in needed}
+    inputs = [*update.graph.inputs, *(inner[value] for value in extra)]
+    added = {value for node in moved for value in node.inputs}
+    grown = dataclasses.replace(
+        update,
+        graph=without_dead_code(Graph(inputs, nodes, outputs)),
+        ports=Ports(
+            [*update.ports.inputs, *(value.host_typed for value in extra)],
+            [value.host_typed for value in results],
+        ),
+        kept=frozenset(still_read & {*update.kept, *(inner[value] for value in extra)}),
+        replaces=replaces,
+        sharded_like={at: models[value] for at, value in enumerate(results) if value in models},
+        sums={
+            inner[value]: update.sums[inner[value]]
+            for value in marker.outputs
+            if inner[value] in update.sums and value not in added
+        },
+    )
+    return Node(marker.eqn, marker.inputs + extra, results, update=grown)

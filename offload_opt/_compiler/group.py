@@ -1,0 +1,142 @@
+"""Makes groups of bounded size out of tasks of any size."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+from offload_opt._backends.record import Backend
+from offload_opt._compiler import control_flow, pacing, pieces, regions, rules
+from offload_opt._compiler.graph import Node, Value, free_values
+from offload_opt._compiler.lanes import Task
+from offload_opt._compiler.placement import Placement
+from offload_opt._compiler.schedule import Control, Group, Pieces, Region, Schedule, Work
+from offload_opt._compiler.update import Ports, Update
+
+
+def group(placed: Placement, backend: Backend, inner: Callable[[Update], Schedule]) -> Schedule:
+    """`inner` schedules the bodies of control flow."""
+    update = placed.update
+    groups = list(_Grouper(placed, backend, inner).groups())
+    paced = pacing.pace(groups, update.ready, placed.large)
+    return Schedule(update, pacing.pair_calls(paced, update.ready, update.strategy.limits))
+
+
+def _size(nodes: list[Node]) -> int:
+    return max(value.nbytes for node in nodes for value in node.values)
+
+
+class _Grouper:
+    """Joins small tasks into groups, and cuts large ones into pieces."""
+
+    def __init__(
+        self, placed: Placement, backend: Backend, inner: Callable[[Update], Schedule]
+    ) -> None:
+        self.placed, self.backend, self.inner = placed, backend, inner
+        self.limits = limits = placed.update.strategy.limits
+        self.sizes = {t: _size(t.nodes) for t in placed.tasks if placed.uses_link(t.nodes)}
+        self.total = sum({task.lane: size for task, size in self.sizes.items()}.values())
+        share = max(self.total // limits.groups, limits.smallest_group)
+        self.group_bytes = min(share, limits.largest_group)
+
+    def _is_hosted(self, nodes: list[Node]) -> bool:
+        return not self.placed.host.isdisjoint(nodes)
+
+    def _capacity(self, nodes: list[Node]) -> int:
+        # Streaming holds the state on the device too, so it takes smaller bites.
+        return self.group_bytes if self._is_hosted(nodes) else self.group_bytes // 2
+
+    def groups(self) -> Iterator[Group]:
+        for _, tasks in itertools.groupby(self.placed.tasks, key=lambda task: task.phase):
+            batches: dict[bool, list[Task]] = {True: [], False: []}
+            filled = {True: 0, False: 0}
+            for task in tasks:
+                if task not in self.sizes:
+                    yield Group(self._arrange(task.nodes), [])
+                    continue
+                if task.lane < 0:
+                    yield self._group([task])
+                    continue
+                hosted, room = self._is_hosted(task.nodes), self._capacity(task.nodes)
+                if filled[hosted] and filled[hosted] + self.sizes[task] > room:
+                    yield self._group(batches[hosted])
+                    batches[hosted], filled[hosted] = [], 0
+                batches[hosted].append(task)
+                filled[hosted] += self.sizes[task]
+            yield from map(self._group, filter(None, batches.values()))
+
+    def _group(self, batch: list[Task]) -> Group:
+        nodes = [node for task in batch for node in task.nodes]
+        results, hosted = self.placed.results(nodes), self._is_hosted(nodes)
+        size = sum(self.sizes[task] for task in batch)
+        share = size / max(self.total, 1)
+        if size <= self._capacity(nodes):
+            return Group(self._arrange(nodes), results, hosted, 1 if hosted else 2, share)
+        runs = pieces.elementwise_runs(nodes, results)
+        looped = [self._pieces(run) for run in runs]
+        if not any(looped):
+            return Group(self._arrange(nodes), results, hosted, share=share)
+        work: list[Work] = []
+        for run, loop in zip(runs, looped, strict=True):
+            work += [loop] if loop else self._arrange(run)
+        return Group(work, results, hosted)
+
+    def _arrange(self, nodes: list[Node]) -> list[Work]:
+        return regions.arrange(self.placed, nodes, self._control)
+
+    def _control(self, node: Node) -> Control:
+        placed = self.placed
+        ports, strategy = placed.device_control[node], placed.update.strategy
+        if node.name == "cond":
+            # The GPU compiler can abort on a loop in a region in a branch. See
+            # `test_control_flow_compiles_sharded[loop_in_a_switch]`.
+            strategy = dataclasses.replace(strategy, control_flow="around")
+        if node.rare:
+            # Its time does not count, and streaming needs the least memory.
+            strategy = dataclasses.replace(strategy, choose_streamed=True)
+        bodies = []
+        for body, positions in zip(node.bodies, control_flow.operand_positions(node), strict=True):
+            is_predicate = node.name == "while" and body is node.bodies[0]
+            given = [ports.inputs[position] for position in positions]
+            update = Update(
+                body,
+                Ports(given, [False] if is_predicate else ports.outputs),
+                strategy,
+                weights=frozenset(placed.weights.intersection(body.inputs)),
+                host_typed=frozenset(itertools.compress(body.inputs, given)),
+            )
+            bodies.append(self.inner(update))
+        return Control(node, ports, bodies)
+
+    def _pieces(self, run: list[Node]) -> Pieces | None:
+        placed, limits = self.placed, self.limits
+        if not (rules.is_array_elementwise(run[0]) and placed.uses_link(run)):
+            return None
+        size, piece = _size(run), max(self.group_bytes // 2, limits.smallest_piece)
+        whole = max(limits.largest_whole_leaf, self.total // 8) if self._is_hosted(run) else piece
+        if size <= whole:
+            return None
+        inputs, results = free_values(run), placed.results(run)
+        arrays = [value for value in inputs + results if value.shape]
+        found = pieces.view(arrays, math.ceil(size / piece), self.backend.tiled)
+        starts, ends = placed.starts_on_host, placed.ends_on_host
+
+        def suits(result: Value, buffer: Value) -> bool:
+            is_free = buffer not in placed.update.kept and buffer not in placed.returned
+            return is_free and (result in ends) == (buffer in starts)
+
+        buffers = pieces.ancestors_to_overwrite(run, results, suits)
+        if found is None or any(buffers[v] is None for v in results if v in ends):
+            return None
+        ports = Ports([v in starts for v in inputs], [v in ends for v in results])
+        work = self._arrange(run)
+        calls = [x for x in work if isinstance(x, Region)]
+        # Slices can stay on the host only if one region holds everything that touches the state.
+        contained = (
+            self.backend.writes_slices_in_host_code
+            and len(calls) == 1
+            and set(calls[0].to_host) == ends.intersection(results)
+            and placed.on_device.isdisjoint(v for v in inputs if v in starts)
+            and placed.made_on_host.isdisjoint(inputs)
+        )
+        return Pieces(inputs, ports, buffers, *found, run, work if contained else None)

@@ -1,0 +1,128 @@
+"""Compiles a whole step: finds its updates, and fits each to the work around it."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
+
+from offload_opt import _compat
+from offload_opt._backends.record import Backend
+from offload_opt._compat import Array
+from offload_opt._compiler import absorb, control_flow, marker, readiness, trace
+from offload_opt._compiler.emit import emit
+from offload_opt._compiler.graph import Graph, Node, Value
+from offload_opt._compiler.passes import compile_update
+from offload_opt._compiler.program import Compute, Nested, Program, Slot, Step
+from offload_opt._compiler.update import Update
+
+Shardings = Mapping[Value, jax.sharding.Sharding]
+
+step_p = Primitive("offload_step")
+step_p.multiple_results = True
+
+
+def bind(jaxpr: Jaxpr, operands: Sequence[Array], shardings: Sequence[object]) -> list[Array]:
+    """Stages a step as one equation. `shardings` has None where an operand's is not known."""
+    x64 = jax.config.values["jax_enable_x64"]
+    return step_p.bind(*operands, jaxpr=jaxpr, shardings=tuple(shardings), x64=x64)
+
+
+def has_markers(jaxpr: Jaxpr) -> bool:
+    return any(_holds_marker(eqn) for eqn in _compat.open_jaxpr(jaxpr)[0].eqns)
+
+
+def _holds_marker(eqn: Any) -> bool:
+    return eqn.primitive is marker.update_p or any(map(has_markers, jaxprs_in_params(eqn.params)))
+
+
+def compile_step(jaxpr: Jaxpr, shardings: Sequence[Any], backend: Backend) -> Program:
+    graph = trace.graph_of(jaxpr, deep=backend.rewrites_steps)
+    known = {v: s for v, s in zip(graph.inputs, shardings, strict=True) if s is not None}
+    return _compile(graph, known, backend)
+
+
+def rewrite_step(graph: Graph) -> Graph:
+    """The rewrites that need to see beyond an update."""
+    nodes = [_unranked(node) if _is_open(node) else node for node in graph.nodes]
+    graph = trace.without_dead_code(Graph(graph.inputs, nodes, graph.outputs))
+    graph = absorb.absorb(graph, list(filter(_is_open, graph.nodes)))
+    nodes = [_ranked(x, graph.nodes[:at]) if _is_open(x) else x for at, x in enumerate(graph.nodes)]
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+def _is_open(node: Node) -> bool:
+    """Whether this is a marker that takes its operands as its graph does, and not under `vmap`."""
+    return node.update is not None and not node.eqn.params["batches"]
+
+
+def _unranked(node: Node) -> Node:
+    """Drops what the marker guessed of its caller."""
+    assert node.update is not None
+    update = marker.without_readiness(node.update)
+    return dataclasses.replace(node, inputs=node.inputs[: len(update.graph.inputs)], update=update)
+
+
+def _ranked(node: Node, earlier: Sequence[Node]) -> Node:
+    assert node.update is not None
+    update, extra = marker.with_readiness(node.update, readiness.of(node.inputs, earlier))
+    return dataclasses.replace(node, inputs=node.inputs + extra, update=update)
+
+
+def _compile(graph: Graph, shardings: Shardings, backend: Backend) -> Program:
+    if backend.rewrites_steps:
+        graph = rewrite_step(graph)
+    known, slots = dict(shardings), dict[Value, Slot]()
+
+    def slots_of(values: Sequence[Value]) -> list[Slot]:
+        return [slots.setdefault(value, Slot(value, value.host_typed)) for value in values]
+
+    steps: list[Step] = []
+    for node in graph.nodes:
+        ends = slots_of(node.inputs), slots_of(node.outputs)
+        if _is_open(node):
+            steps.append(Nested(*ends, node, [compile_update(_as_called(node, known), backend)]))
+            if backend.rewrites_steps:
+                known.update(_result_shardings(node, known))
+        elif node.bodies and _holds_marker(node.eqn):
+            bodies = [_compile(body, given, backend) for body, given in bodies_of(node, known)]
+            steps.append(Nested(*ends, node, bodies))
+        else:
+            steps.append(Compute(*ends, dataclasses.replace(node, bodies=())))
+    return Program(slots_of(graph.inputs), steps, slots_of(graph.outputs))
+
+
+def _as_called(node: Node, known: Shardings) -> Update:
+    assert node.update is not None
+    pairs = zip(node.update.graph.inputs, node.inputs, strict=True)
+    shards = {inner: known[v].shard_shape(v.shape) for inner, v in pairs if v in known}
+    update = marker.as_given(node.update, [value.host_typed for value in node.inputs])
+    return dataclasses.replace(update, shards=shards)
+
+
+def _result_shardings(node: Node, known: Shardings) -> Shardings:
+    assert node.update is not None
+    outer = dict(zip(node.update.graph.inputs, node.inputs, strict=True))
+    pairs = ((node.outputs[at], outer[model]) for at, model in node.update.sharded_like.items())
+    return {new: known[old] for new, old in pairs if old in known and new.shape == old.shape}
+
+
+def bodies_of(node: Node, known: Mapping[Value, Any]) -> Iterator[tuple[Graph, dict[Value, Any]]]:
+    """Each body of control flow, and what `known` says of the operands that it takes whole."""
+    for body, positions in zip(node.bodies, control_flow.operand_positions(node), strict=True):
+        pairs = zip(body.inputs, (node.inputs[at] for at in positions), strict=True)
+        yield body, {x: known[v] for x, v in pairs if v in known and x.shape == v.shape}
+
+
+def _expand(
+    backend: Backend, *args: Array, jaxpr: Jaxpr, shardings: Sequence[Any], x64: bool
+) -> list[Array]:
+    with jax.enable_x64(x64):
+        return emit(compile_step(jaxpr, shardings, backend), args)
+
+
+step_p.def_effectful_abstract_eval(
+    lambda *_, jaxpr, **params: ([var.aval for var in jaxpr.outvars], _compat.effects_of(jaxpr))
+)
+marker.lower_with(step_p, _expand)

@@ -1,0 +1,110 @@
+"""An update: a function with state on the host, and what is known of the step around it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from jax.sharding import Sharding
+
+from offload_opt._compat import Array, Shape
+from offload_opt._compiler.graph import Graph, Names, Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """Sizes in bytes of one array a leaf, such as its gradient, summed over all shards."""
+
+    groups: int = 64
+    """A group holds about this fraction of the leaves, within the next two bounds."""
+    smallest_group: int = 2**21
+    largest_group: int = 2**28
+    largest_whole_leaf: int = 2**30 - 1
+    """Host work on a larger leaf is cut into pieces."""
+    smallest_piece: int = 2**24
+    pair_share: float = 1 / 32
+    """Two host calls run at once if together they hold no more than this of all leaves."""
+    idle_pair_share: float = 1 / 8
+    """The same once all inputs exist. Each call then frees an input, so only the host grows."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """The bytes that one task moves, for choosing between host compute and streaming."""
+
+    link_if_host: int
+    link_if_streamed: int
+    host_memory: int
+    """Read and written by the CPU if the task runs there."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Strategy:
+    """The choices that the compiler leaves to its caller."""
+
+    choose_streamed: Callable[[Sequence[Workload]], Sequence[bool]] | bool = False
+    """Which of the tasks that could run on the host to stream instead; or all, or none."""
+    control_flow: str = "auto"
+    """"auto", "inside" host regions, "around" them, or "device", which streams the state."""
+    wire_dtype: np.dtype | None = None
+    limits: Limits = Limits()
+
+
+@dataclasses.dataclass(frozen=True)
+class Ports:
+    """Which operands and results of a graph, or of a control-flow node, are in host memory."""
+
+    inputs: Sequence[bool]
+    outputs: Sequence[bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sum:
+    """What the caller will do with a result: `add(parameter, result)`."""
+
+    parameter: Value
+    add: Callable[[Array, Array], Array]
+    warning: str | None = None
+    """What to tell a caller who does anything else with it first."""
+
+
+def _empty() -> dict:
+    return dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Update:
+    """What a marker holds. Its graph is typed as if nothing were offloaded."""
+
+    graph: Graph
+    ports: Ports
+    strategy: Strategy = Strategy()
+    kept: frozenset[Value] = frozenset()
+    """Inputs that the caller still needs, so that their buffers cannot take a result."""
+    weights: frozenset[Value] = frozenset()
+    """Inputs that hold weights. Nothing made from them crosses the link in a narrower type."""
+    replaces: Mapping[Value, Value] = _empty()
+    """For results in host memory, the state that each replaces."""
+    sharded_like: Mapping[int, Value] = _empty()
+    """By position, the input whose sharding a result takes, so that the next step looks alike."""
+    sums: Mapping[Value, Sum] = _empty()
+    """Later transfers wait for a copy of each sum, which XLA merges with the caller's. So each
+    result is used up before the next one comes."""
+
+    check_shardings: Callable[[Mapping[Value, Sharding | None]], None] | None = None
+    """Raises if the inputs' shardings, as far as they are known, do not suit each other."""
+
+    ready: Mapping[Value, float] = _empty()
+    """Ranks the inputs by when they will exist. 0, or absent, for those that already do."""
+    precursors: Mapping[Value, Value] = _empty()
+    """For some inputs, the array that the caller computes just before. It is an input too."""
+    shards: Mapping[Value, Shape] = _empty()
+    """The shape of a shard, for the inputs whose sharding is known."""
+    host_typed: frozenset[Value] = frozenset()
+    """The inputs that really arrive with a host's type, whatever the ports say."""
+
+    def __repr__(self) -> str:
+        return f"Update({len(self.graph.nodes)} nodes)"
+
+    def __str__(self) -> str:
+        sides = zip(self.graph.ends, [*self.ports.inputs, *self.ports.outputs], strict=True)
+        return self.graph.show(Names({value for value, on_host in sides if on_host}))

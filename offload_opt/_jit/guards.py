@@ -1,0 +1,77 @@
+"""Checks that need the whole step: what reaches each update, and what becomes of its results."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.sharding import Sharding
+
+from offload_opt._compiler import rules, step, trace
+from offload_opt._compiler.graph import Graph, Node, Value, readers
+
+Origins = Mapping[Value, int]
+"""For the values that are arguments of the step, passed on as they are: which."""
+
+
+def check(
+    jaxpr: Jaxpr, shardings: Sequence[Sharding | None], donated: Callable[[int], str | None]
+) -> None:
+    """`donated` gives the name of an argument that is donated."""
+    graph = trace.graph_of(jaxpr)
+    origins = {value: at for at, value in enumerate(graph.inputs)}
+    for node, around, found, is_manual in _markers(graph, origins, False):
+        assert node.update is not None
+        for value in itertools.compress(node.inputs, node.update.ports.inputs):
+            if not value.host_typed and value in found and (name := donated(found[value])):
+                raise ValueError(
+                    f"{name} is donated, and is in device memory though it is offloaded state. "
+                    "Nothing was donated. Move it first: "
+                    "state = offload_opt.place(tx, state, params)."
+                )
+        if node.update.check_shardings and not (is_manual or node.eqn.params["batches"]):
+            pairs = zip(node.update.graph.inputs, node.inputs, strict=True)
+            node.update.check_shardings({x: shardings[found[v]] for x, v in pairs if v in found})
+        _warn_of_changed_results(node, around)
+
+
+def _markers(
+    graph: Graph, origins: Origins, is_manual: bool
+) -> Iterator[tuple[Node, Graph, Origins, bool]]:
+    """Each marker, its graph, the origins there, and whether that is in a `shard_map`."""
+    for node in graph.nodes:
+        if node.update:
+            yield node, graph, origins, is_manual
+        elif node.bodies:
+            for body, given in step.bodies_of(node, origins):
+                yield from _markers(body, given, is_manual)
+        else:
+            for body in map(
+                trace.graph_of, filter(step.has_markers, jaxprs_in_params(node.eqn.params))
+            ):
+                pairs = zip(reversed(body.inputs), reversed(node.inputs), strict=False)
+                given = {inner: origins[value] for inner, value in pairs if value in origins}
+                yield from _markers(body, given, is_manual or node.name == "shard_map")
+
+
+def _warn_of_changed_results(node: Node, graph: Graph) -> None:
+    assert node.update is not None
+    sums = node.update.sums
+    watched = {
+        value: sums[inner].warning
+        for value, inner in zip(node.outputs, node.update.graph.outputs, strict=True)
+        if inner in sums and sums[inner].warning
+    }
+    if not watched:
+        return
+    read_by, finishing = readers(graph), rules.finishing(graph)
+    for value, warning in watched.items():
+        # A sum, a cast, or a choice between the update and none, leaves it as it is.
+        changes = (
+            x
+            for x in read_by.get(value, ())
+            if x.name not in ("add", "convert_element_type", "select_n")
+        )
+        if not finishing.isdisjoint(changes):
+            warnings.warn(str(warning), stacklevel=1)
+            return

@@ -1,0 +1,110 @@
+"""`offload-opt doctor`: checks this machine, and says what to set."""
+
+import importlib.metadata
+import math
+import os
+import pathlib
+from collections.abc import Iterator
+
+import jax
+
+from offload_opt import _backends, _compat
+from offload_opt._backends import gate
+from offload_opt._backends.cuda import POOL_VARIABLE
+from offload_opt._backends.xla_pass import hook
+from offload_opt._machine import capacity, measure, parity, rates
+from offload_opt._machine.chips import GIB
+from offload_opt._units import format_bytes
+
+_ELEMENTS = 2**25
+
+
+class Unfit(RuntimeError):
+    """Offloading cannot work, or gives wrong numbers, on this machine."""
+
+
+def examine() -> Iterator[str]:
+    """Lines of the report, as they become known."""
+    packages = (
+        "offload-opt",
+        "jax",
+        "jaxlib",
+        "optax",
+        "libtpu",
+        "jax-cuda13-plugin",
+        "jax-cuda12-plugin",
+    )
+    yield "versions: " + ", ".join(filter(None, map(_version, packages)))
+    device, settings, backend = jax.local_devices()[0], [], _backends.likely()
+    yield f"devices: {jax.local_device_count()} x {device.device_kind} ({device.platform})"
+    capacity.require_host_memory(device)
+    yield "pinned_host: supported"
+
+    ram, pool = capacity.available_ram(), backend.pinned_pool()
+    yield (
+        f"host memory: {_size(ram, 'unknown')} of RAM available; pinned pool limit: "
+        f"{_size(pool, 'none')}"
+    )
+    if pool < 0.8 * ram < math.inf:
+        settings.append(f"export {POOL_VARIABLE}={int(0.8 * ram / GIB)}")
+
+    cores = _compat.usable_cores()
+    nodes = _numa_nodes(cores)
+    yield f"cores: {len(cores)} usable of {os.cpu_count()}, on NUMA nodes {nodes or 'unknown'}"
+    if len(nodes) > 1:
+        settings.append(
+            "numactl --cpunodebind=N --membind=N python ...  # one process for each NUMA node N, "
+            "with its own devices"
+        )
+
+    if _compat.SUPPORTS_XLA_PASS:
+        cause = "it failed its check" if hook.is_wanted() else f"of {hook.VARIABLE}"
+        is_on = gate.with_pass(backend, shared=False).uses_pass
+        yield f"XLA pass: {'on' if is_on else f'off, because {cause}'}"
+    else:
+        yield "XLA pass: off, since it needs JAX 0.11.2 to 0.12. Host code is slower without it"
+
+    _check_parity()
+    yield "parity: matches plain optax in both modes, with NaN and infinite gradients"
+
+    link = measure.link_rate(_ELEMENTS)
+    yield f"link bandwidth: {link:.1f} GB/s" + " (a copy within RAM: the CPU has no link)" * (
+        not backend.has_link
+    )
+    host = measure.host_rate(_ELEMENTS, link)
+    yield (
+        f"host bandwidth: {measure.memory_rate(_ELEMENTS):.1f} GB/s scaling an array, {host:.1f} "
+        "GB/s in Adam"
+    )
+    measured = rates.Rates(link, host, jax.local_device_count())
+    settings.append(f'export {rates.VARIABLE}={measured}  # for mode="auto" and plan')
+    yield "\nSet, before JAX starts:\n" + "\n".join(f"  {line}" for line in settings)
+
+
+def _size(count: float, otherwise: str) -> str:
+    return format_bytes(count) if count < math.inf else otherwise
+
+
+def _version(package: str) -> str | None:
+    try:
+        return f"{package} {importlib.metadata.version(package)}"
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _numa_nodes(cores: set[int]) -> list[int]:
+    links = (
+        p
+        for core in cores
+        for p in pathlib.Path(f"/sys/devices/system/cpu/cpu{core}").glob("node[0-9]*")
+    )
+    return sorted({int(link.name.removeprefix("node")) for link in links})
+
+
+def _check_parity() -> None:
+    for mode in ("host", "stream"):
+        if not parity.non_finite_values_match(mode):
+            raise Unfit(
+                f'parity: mode="{mode}" differs from plain optax here. Do not train with it.'
+                + f" Try again with {hook.VARIABLE}=off." * hook.is_wanted()
+            )

@@ -1,0 +1,1 @@
+"""`offload` and `on_host`: traces an optimizer, and leaves it in the step as one marker."""

@@ -1,0 +1,196 @@
+"""One offloaded optimizer: its `init`, `update` and `apply`."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from offload_opt import _compat
+from offload_opt._backends import hints
+from offload_opt._compiler import weights
+from offload_opt._compiler.graph import Value
+from offload_opt._compiler.update import Sum
+from offload_opt._flat import REAL_NUMBERS, Flat
+from offload_opt._machine import capacity
+from offload_opt._optimizer import staging, wrappers
+from offload_opt._optimizer.initial import initial_state
+from offload_opt._optimizer.masters import add_update
+from offload_opt._optimizer.options import Options
+from offload_opt._optimizer.staging import Traced
+from offload_opt._state import checks, selection
+from offload_opt._state.overrides import Overrides, typed_like
+
+_GRADS, _STATE, _PARAMS = range(3)
+
+
+def apply_updates(params: Any, updates: Any) -> Any:
+    """`optax.apply_updates`, but a parameter whose update is None stays as it is."""
+    return jax.tree.map(
+        lambda p, u: p if p is None or u is None else add_update(p, u),
+        params,
+        updates,
+        is_leaf=lambda x: x is None,
+    )
+
+
+class Engine:
+    def __init__(self, optimizer: Any, options: Options) -> None:
+        self.optimizer, self.options = optimizer, options
+        self._staged = {
+            applying: staging.Staged(functools.partial(self._stage, applying))
+            for applying in (False, True)
+        }
+
+    def init(self, params: Any) -> Any:
+        flat = Flat.of(params, ())
+        if staging.is_nested() or not jax.tree.leaves(params):
+            return self.optimizer.init(params)
+        checks.refuse_pmap()
+        wrappers.refuse_multi_steps()
+        if self.options.master_dtype is not None:
+            wrappers.warn_of_later_links()
+        capacity.require_host_memory(jax.local_devices()[0])
+        return initial_state(self.optimizer, self.options, flat).tree()
+
+    def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        return self._step(False, updates, state, params, extra)
+
+    def apply(self, grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+        if params is None:
+            raise TypeError("apply needs the parameters: apply(grads, state, params).")
+        return self._step(True, grads, state, params, extra)
+
+    def _step(self, applying: bool, grads: Any, state: Any, params: Any, extra: Any) -> Any:
+        if staging.is_nested():
+            updates, state = self.optimizer.update(grads, state, params, **extra)
+            return apply_updates(params, updates) if applying else updates, state
+        checks.refuse_pmap()
+        is_staging = _compat.is_staging()
+        # Run eagerly, a float is an argument, so that a new value compiles nothing.
+        args = (
+            Flat.of(grads),
+            Flat.of(state),
+            Flat.of(params, ()),
+            Flat.of(extra, () if is_staging else REAL_NUMBERS),
+        )
+        if not is_staging:
+            self._placement(*args[:3])
+        # A function among the arguments may close over values that change between eager calls.
+        cache = not any(callable(leaf) for *_, leaf in args[3].others)
+        first, new_state = self._staged[applying](*args, cache=cache)
+        return first.tree(), new_state.tree()
+
+    def _placement(
+        self, grads: Flat, state: Flat, params: Flat
+    ) -> tuple[list[bool], Overrides, list[checks.Pair]]:
+        types = state.holding(map(jax.typeof, state.arrays))
+        model = params if params.arrays else grads
+        on_host = selection.choose(self.options, types, model)
+        overrides = Overrides.find(self.options, types, on_host, model)
+        compare = functools.partial(
+            checks.require_matching_shardings, state, on_host, overrides.of_state
+        )
+        return on_host, overrides, compare("params", params) + compare("grads", grads)
+
+    def _stage(
+        self, applying: bool, grads: Flat, state: Flat, params: Flat, extra: Flat
+    ) -> list[Flat]:
+        on_host, overrides, pairs = self._placement(grads, state, params)
+        traced = self._trace(applying, overrides, grads, state, params, extra)
+        was_on_host = dict(zip(state.paths, on_host, strict=True))
+        types = traced.types(1)
+        if not was_on_host.keys() >= set(types.paths):
+            chosen = selection.choose(self.options, types, params if params.arrays else grads)
+            was_on_host = dict(zip(types.paths, chosen, strict=True)) | was_on_host
+        ends_on_host = [was_on_host[path] for path in types.paths]
+        strategy, like = self.options.strategy(), {0: _PARAMS, 1: _STATE}
+        update = dataclasses.replace(
+            traced.update({_STATE: on_host}, {1: ends_on_host}, strategy, like),
+            kept=frozenset(() if applying else traced.inputs[_PARAMS].arrays),
+            weights=self._weights(traced, params),
+            sums={} if applying else self._sums(traced, params),
+            check_shardings=functools.partial(_check_shardings, pairs, traced.inputs),
+        )
+        return traced.run(update, (grads, state, params, extra))
+
+    def _sums(self, traced: Traced, params: Flat) -> dict[Value, Sum]:
+        """What the caller of `update` will compute next."""
+        given = zip(traced.inputs[_PARAMS].items(), params.arrays, strict=True)
+        by_path = {path: value for (path, value), x in given if not hints.is_on_host(x)}
+        master = self.options.master_dtype
+
+        def warning(param: Value) -> str | None:
+            has_master = master is not None and param.itemsize < master.itemsize
+            return wrappers.CHANGED_UPDATES if has_master else None
+
+        return {
+            value: Sum(by_path[path], add_update, warning(by_path[path]))
+            for path, value in traced.outputs[0].items()
+            if path in by_path and by_path[path].shape == value.shape
+        }
+
+    def _trace(self, applying: bool, overrides: Overrides, *args: Flat) -> Traced:
+        grads, state, params, _ = args
+
+        def step(grads: Any, state: Any, params: Any, extra: Any) -> tuple[Any, Any]:
+            like_state = overrides.constrained
+            updates, state = self.optimizer.update(
+                like_state(grads), state, like_state(params), **extra
+            )
+            if overrides.of_params:
+                updates = jax.tree.map(typed_like, updates, grads)
+            return apply_updates(params, updates) if applying else updates, state
+
+        def check() -> None:
+            for model in filter(lambda flat: flat.arrays, (params, grads)):
+                init = functools.partial(self._initial_types, model)
+                checks.require_matching_state(init, state)
+
+        try:
+            traced = Traced.of(step, *args, keep=(_STATE, _PARAMS))
+        except (AttributeError, TypeError, ValueError):
+            check()
+            raise
+        # Broadcasting lets many a wrong state through without an error.
+        if _reshaped(traced.types(1), state) or _reshaped(
+            traced.types(0), params if params.arrays else grads
+        ):
+            check()
+        return traced
+
+    def _initial_types(self, params: Flat) -> Flat:
+        return Traced.of(lambda p: (self.optimizer.init(p),), params).types(0)
+
+    def _weights(self, traced: Traced, params: Flat) -> frozenset[Value]:
+        """Parameters, and state that starts as them or is computed from them, keep their type."""
+        if self.options.wire_dtype is None:
+            return frozenset()
+        state, seeds = dict(traced.inputs[_STATE].items()), list(traced.inputs[_PARAMS].arrays)
+        if params.arrays:
+            init = Traced.of(lambda p: (self.optimizer.init(p),), params)
+            copies = weights.reached(init.graph, init.inputs[0].arrays, {})
+            seeds += (
+                state[p] for p, value in init.outputs[0].items() if p in state and value in copies
+            )
+        position = {value: index for index, value in enumerate(traced.graph.inputs)}
+        new_state = enumerate(traced.outputs[1].paths, len(traced.outputs[0].paths))
+        carried = {o: position[state[p]] for o, p in new_state if p in state}
+        return frozenset(traced.read & weights.reached(traced.graph, seeds, carried))
+
+
+def _reshaped(new: Flat, old: Flat) -> bool:
+    shapes = {path: np.shape(x) for path, x in old.items()}
+    return any(shapes.get(path, x.shape) != x.shape for path, x in new.items())
+
+
+def _check_shardings(
+    pairs: Sequence[checks.Pair], inputs: Sequence[Flat], found: Mapping[Value, Sharding | None]
+) -> None:
+    for pair in pairs:
+        others = inputs[_GRADS if pair.root == "grads" else _PARAMS]
+        state = inputs[_STATE].arrays[pair.state]
+        pair.require_alike(found.get(state), found.get(others.arrays[pair.other]))

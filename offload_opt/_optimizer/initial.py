@@ -1,0 +1,107 @@
+"""Builds an optimizer's first state on the host, without the device ever holding it."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from offload_opt import _compat
+from offload_opt._backends import hints
+from offload_opt._compiler.update import Strategy
+from offload_opt._flat import Flat, label
+from offload_opt._machine import capacity
+from offload_opt._optimizer.options import Options
+from offload_opt._optimizer.staging import Traced
+from offload_opt._state import known, owners, selection
+from offload_opt._state.overrides import Overrides, constrain, typed_like
+
+
+def initial_state(optimizer: Any, options: Options, params: Flat) -> Flat:
+    with _mesh_of(params):
+        return _initial_state(optimizer, options, params)
+
+
+def _mesh_of(params: Flat) -> contextlib.AbstractContextManager[Any]:
+    """On Explicit axes, a traced `zeros_like` keeps its sharding only if the mesh is current."""
+    meshes = (_compat.type_of(x).sharding.mesh for x in params.arrays)
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def _trace(optimizer: Any, params: Flat, prepare: Callable[[Any], Any]) -> Traced:
+    def init(tree: Any) -> tuple[Any]:
+        tree = prepare(tree)
+        state, models = Flat.of(optimizer.init(tree)), Flat.of(tree, ())
+        pairs = zip(state.arrays, owners.find(state, models), strict=True)
+        return (
+            state.holding(
+                x if i is None else typed_like(x, models.arrays[i]) for x, i in pairs
+            ).tree(),
+        )
+
+    return Traced.of(init, params)
+
+
+def _initial_state(optimizer: Any, options: Options, params: Flat) -> Flat:
+    traced = _trace(optimizer, params, lambda tree: tree)
+    types = traced.types(0)
+    eager = not _compat.is_staging() and not any(map(_is_tracer, params.arrays))
+    visible = eager or any(known.sharding_of(x) is not None for x in params.arrays)
+    shardings: list[Any] = (
+        owners.shardings(types, params) if visible else [None] * len(types.arrays)
+    )
+    on_host = selection.choose(options, types, params, shardings)
+    overrides = Overrides.find(options, types, on_host, params)
+    if overrides.of_params:
+        traced = _trace(optimizer, params, overrides.constrained)
+    used = _used_parameters(traced, params)
+
+    def build(arrays: list[Any]) -> Flat:
+        return traced.run(
+            traced.update({}, {0: on_host}, Strategy(), {}), [params.holding(arrays)]
+        )[0]
+
+    if not eager:
+        state = (build if _compat.is_staging() else jax.jit(build))(used)
+        return _follow_parameters(state, params, overrides)
+    targets = [
+        (override or sharding).with_memory_kind(_compat.HOST_KIND if flag else _compat.DEVICE_KIND)
+        for sharding, override, flag in zip(shardings, overrides.of_state, on_host, strict=True)
+    ]
+    capacity.require_room(map(_compat.typed_struct, types.arrays, targets))
+    if not targets:
+        return types
+    return jax.jit(build, out_shardings=types.holding(targets))(used)
+
+
+def _is_tracer(x: Any) -> bool:
+    return isinstance(x, _compat.Tracer)
+
+
+def _used_parameters(traced: Traced, params: Flat) -> list[Any]:
+    """The parameters whose values `init` reads, and None for those that only lend a shape."""
+    pairs = zip(traced.inputs[0].arrays, params.arrays, strict=True)
+    used = [x if value in traced.read else None for value, x in pairs]
+    for path, x in zip(params.paths, used, strict=True):
+        if isinstance(x, jax.ShapeDtypeStruct):
+            raise TypeError(
+                f"This optimizer's init reads the value of {label('params', path)}, which is "
+                "abstract. Pass real arrays, or call offload_opt.abstract_state(tx, params)."
+            )
+    return used
+
+
+def _follow_parameters(state: Flat, params: Flat, overrides: Overrides) -> Flat:
+    """Under `jit` on Auto axes, new arrays would otherwise be replicated."""
+    arrays = []
+    positions = owners.find(state, params, guess=True)
+    for x, owner, override in zip(state.arrays, positions, overrides.of_state, strict=True):
+        if override is not None:
+            x = known.sharded_as(constrain(x, override), override)
+        elif owner is not None and _is_tracer(params.arrays[owner]):
+            x = hints.shard_like(x, params.arrays[owner])
+        arrays.append(x)
+    return state.holding(arrays)

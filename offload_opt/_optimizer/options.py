@@ -1,0 +1,74 @@
+"""The options of `offload`, checked."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from offload_opt._compiler.update import Strategy, Workload
+from offload_opt._flat import Path
+from offload_opt._machine import rates
+
+MODES = ("host", "stream", "auto")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    mode: str
+    min_size: int
+    select: Any
+    state_sharding: Callable[[Path, Any], Any] | None
+    device_budget: int | float | None
+    wire_dtype: Any
+    master_dtype: Any
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise ValueError(f'Unknown mode={self.mode!r}. Use "host", "stream" or "auto".')
+        _require_count("min_size", self.min_size, numbers.Integral, "a whole number of elements")
+        if self.device_budget is not None:
+            _require_count("device_budget", self.device_budget, numbers.Real, "a number of bytes")
+        if self.state_sharding is not None and not callable(self.state_sharding):
+            raise TypeError(
+                "state_sharding must be a function of (path, leaf) that returns a NamedSharding "
+                f"or None, not {type(self.state_sharding).__name__}."
+            )
+        if isinstance(self.select, str):
+            raise TypeError("select must be a mask of booleans or a function of (path, leaf).")
+        for name in ("wire_dtype", "master_dtype"):
+            object.__setattr__(self, name, _float_type(name, getattr(self, name)))
+        if self.wire_dtype is not None and self.mode != "host":
+            raise ValueError(
+                f'wire_dtype needs mode="host". With mode={self.mode!r}, streamed leaves move '
+                "their state instead of gradients and updates, and state is never narrowed."
+            )
+
+    def strategy(self) -> Strategy:
+        def balance(work: Sequence[Workload]) -> Sequence[bool]:
+            return rates.balance(work, rates.current())
+
+        choose = balance if self.mode == "auto" else self.mode == "stream"
+        return Strategy(choose_streamed=choose, wire_dtype=self.wire_dtype)
+
+
+def _require_count(name: str, value: Any, kind: type, meaning: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise TypeError(f"{name} must be {meaning}, not {value!r}.")
+    if not value >= 0:  # pyright: ignore[reportOperatorIssue]
+        raise ValueError(f"{name} must be {meaning}, 0 or more, not {value!r}.")
+
+
+def _float_type(name: str, value: Any) -> np.dtype | None:
+    if value is None:
+        return None
+    message = f"{name} must be a floating-point type such as jnp.bfloat16, not {value!r}."
+    try:
+        dtype = jnp.dtype(value)
+    except TypeError:
+        raise TypeError(message) from None
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(message)
+    return dtype

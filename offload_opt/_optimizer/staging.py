@@ -1,0 +1,147 @@
+"""The compiler's face for functions of pytrees."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr
+
+from offload_opt import _compat
+from offload_opt._compat import Array
+from offload_opt._compiler import callbacks, marker, replay, trace
+from offload_opt._compiler.graph import Graph, Value
+from offload_opt._compiler.update import Ports, Strategy, Update
+from offload_opt._flat import Flat
+
+_inside_update = jax.make_user_context(False)  # JAX keys its traces on it, so none goes stale.
+
+
+def is_nested() -> bool:
+    """Whether the caller is itself being traced as an update. The outer one then covers it."""
+    return _inside_update.value
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A traced function. `inputs` and `outputs` are its pytrees, holding the graph's values.
+
+    An input that the function does not read is not among the graph's.
+    """
+
+    jaxpr: Jaxpr
+    constants: list[Array]
+    """What the function closed over. They are the graph's first inputs."""
+    graph: Graph
+    inputs: list[Flat]
+    outputs: list[Flat]
+
+    @classmethod
+    def of(cls, fn: Callable[..., Sequence[Any]], *args: Flat, keep: Container[int] = ()) -> Traced:
+        """Traces `fn`, which takes one pytree for each of `args` and returns a tuple of them.
+
+        The arguments at the positions in `keep` count as read.
+        """
+        shapes: list[Flat] = []
+
+        def flat_fn(*arrays: Array) -> list[Array]:
+            results = [Flat.of(r) for r in fn(*(flat.tree() for flat in _deal(args, arrays)))]
+            shapes.extend(flat.holding([None] * len(flat.arrays)) for flat in results)
+            return [x for flat in results for x in flat.arrays]
+
+        with _inside_update(True):
+            closed = trace.device_jaxpr(flat_fn, [x for flat in args for x in flat.arrays])
+        if callbacks.any_ordered(closed.effects):
+            chained = callbacks.chain_ordered(trace.graph_of(closed))
+            closed = trace.device_jaxpr(
+                lambda *xs: replay.run_graph(chained, xs, host=False), closed.in_avals
+            )
+        owners = [at for at, flat in enumerate(args) for _ in flat.arrays]
+        kept = {index for index, at in enumerate(owners) if at in keep}
+        jaxpr, constants, used = _compat.without_constants(closed, kept)
+        graph = trace.graph_of(jaxpr)
+        read = iter(graph.inputs[len(constants) :])
+        inputs = [
+            next(read) if flag else Value(_compat.type_of(t))
+            for flag, t in zip(used, closed.in_avals, strict=True)
+        ]
+        return cls(jaxpr, constants, graph, _deal(args, inputs), _deal(shapes, graph.outputs))
+
+    @functools.cached_property
+    def read(self) -> set[Value]:
+        return set(self.graph.inputs)
+
+    def types(self, output: int) -> Flat:
+        """One of the results, holding types."""
+        return self.outputs[output].holding(value.aval for value in self.outputs[output].arrays)
+
+    def update(
+        self,
+        host_inputs: Mapping[int, Sequence[bool]],
+        host_outputs: Mapping[int, Sequence[bool]],
+        strategy: Strategy,
+        sharded_like: Mapping[int, int],
+    ) -> Update:
+        """The mappings go by position of the pytree. The first two flag its host leaves.
+
+        The last names the argument whose leaves each result replaces, by path.
+        """
+        state = {
+            v
+            for at, on in host_inputs.items()
+            for v in itertools.compress(self.inputs[at].arrays, on)
+        }
+        ends = [host_outputs.get(at, [False] * len(x.arrays)) for at, x in enumerate(self.outputs)]
+        ports = Ports([value in state for value in self.graph.inputs], list(itertools.chain(*ends)))
+        models, replaces, position = {}, {}, itertools.count()
+        for at, results in enumerate(self.outputs):
+            old = dict(self.inputs[sharded_like[at]].items()) if at in sharded_like else {}
+            for (path, value), index in zip(results.items(), position, strict=False):
+                if old.get(path) in self.read:
+                    models[index] = old[path]
+                    if at in host_outputs:
+                        replaces[value] = old[path]
+        return Update(self.graph, ports, strategy, replaces=replaces, sharded_like=models)
+
+    def run(self, update: Update, args: Sequence[Flat]) -> list[Flat]:
+        """Stages a marker for `update`."""
+        values = (value for flat in self.inputs for value in flat.arrays)
+        given = zip(values, (x for flat in args for x in flat.arrays), strict=True)
+        operands = [*self.constants, *(x for value, x in given if value in self.read)]
+        return _deal(self.outputs, marker.bind(update, self.jaxpr, operands))
+
+
+def _deal(shapes: Sequence[Flat], items: Sequence[object]) -> list[Flat]:
+    rest = iter(items)
+    return [flat.holding(itertools.islice(rest, len(flat.arrays))) for flat in shapes]
+
+
+class Staged:
+    """Calls a function of `Flat`s under the caller's `jit`, or else under one of its own."""
+
+    def __init__(self, fn: Callable[..., list[Flat]]) -> None:
+        self._fn, self._jitted = fn, None
+
+    def __call__(self, *args: Flat, cache: bool = True) -> list[Flat]:
+        if _compat.is_staging():
+            return self._fn(*args)
+        if cache and _is_hashable([flat.others for flat in args]):
+            self._jitted = self._jitted or jax.jit(self._fn)
+            return self._jitted(*args)
+
+        def once(arrays: list[list[Any]]) -> list[Flat]:
+            return self._fn(*(flat.holding(xs) for flat, xs in zip(args, arrays, strict=True)))
+
+        return jax.jit(once)([flat.arrays for flat in args])
+
+
+def _is_hashable(items: Sequence[Any]) -> bool:
+    try:
+        hash(tuple(items))
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,88 @@
+"""`offload`: the optax face of the compiler."""
+
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from offload_opt._flat import Path
+from offload_opt._optimizer import accumulation, masters
+from offload_opt._optimizer.engine import Engine
+from offload_opt._optimizer.options import Options
+from offload_opt._state import checks
+
+
+class OffloadedTransformation(optax.GradientTransformationExtraArgs):
+    """What `offload` returns: optax's `init` and `update`, and `apply`."""
+
+    __slots__ = ()
+
+    def apply(
+        self, grads: optax.Updates, state: optax.OptState, params: Any, **extra: Any
+    ) -> tuple[Any, optax.OptState]:
+        """`update` and `optax.apply_updates` in one: returns new parameters and new state.
+
+        Each update is applied and freed before the next one comes back from the host.
+        """
+        return engine_of(self).apply(grads, state, params, **extra)
+
+
+def engine_of(tx: OffloadedTransformation) -> Engine:
+    return tx.update.__self__  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def apply_any(tx: Any, grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+    """`tx.apply`, or the same from `update` for any other optimizer."""
+    if isinstance(tx, OffloadedTransformation):
+        return tx.apply(grads, state, params, **extra)
+    updates, state = tx.update(grads, state, params, **extra)
+    return optax.apply_updates(params, updates), state
+
+
+def offload(
+    inner: optax.GradientTransformation | optax.MultiSteps,
+    *,
+    mode: str = "host",
+    min_size: int = 65_536,
+    select: Any = None,
+    state_sharding: Callable[[Path, Any], Any] | None = None,
+    device_budget: float | None = None,
+    wire_dtype: Any = None,
+    master_dtype: Any = None,
+) -> OffloadedTransformation:
+    """Keeps the state of `inner` in `pinned_host` memory.
+
+    The results are those of `inner`, to rounding, and the state is the same pytree, unless
+    `wire_dtype` or `master_dtype` is set.
+
+    Args:
+      inner: any optax optimizer. Wrap the outermost one.
+      mode: `"host"` updates the state on the host's CPU. `"stream"` brings it to the device a
+        piece at a time. `"auto"` gives each leaf to one or the other, by a cost model.
+      min_size: leaves of fewer elements stay on the device.
+      select: which of the other leaves to offload: a mask over the parameters, as optax takes
+        them, or a function of a state leaf's `(path, leaf)`.
+      state_sharding: a function of an offloaded leaf's `(path, leaf)` that returns its own
+        `NamedSharding`, or None to follow the parameter.
+      device_budget: bytes of state that may stay on each device. Only the rest is offloaded.
+      wire_dtype: the type in which gradients and updates cross the link.
+      master_dtype: keep master weights of this type for narrower parameters. The state becomes
+        a named pair, `inner` and `master`.
+
+    Example:
+      >>> tx, params = offload_opt.offload(optax.adamw(1e-3)), {"w": jnp.ones((256, 256))}
+      >>> params, state = tx.apply(params, tx.init(params), params)
+      >>> state[0].mu["w"].sharding.memory_kind
+      'pinned_host'
+    """
+    checks.require_optimizer(inner, "offload")
+    options = Options(
+        mode, min_size, select, state_sharding, device_budget, wire_dtype, master_dtype
+    )
+    optimizer = accumulation.with_cheap_micro_steps(inner)
+    if isinstance(optimizer, optax.GradientTransformation):
+        optimizer = optax.with_extra_args_support(optimizer)
+    if options.master_dtype is not None:
+        optimizer = masters.with_masters(optimizer, options.master_dtype)
+    engine = Engine(optimizer, options)
+    return OffloadedTransformation(engine.init, engine.update)

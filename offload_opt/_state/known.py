@@ -1,0 +1,24 @@
+"""What can be known of an array's sharding, even while it is being traced."""
+
+import jax
+from jax.sharding import Sharding
+
+from offload_opt import _compat
+from offload_opt._backends import hints
+from offload_opt._compat import Array
+from offload_opt._compiler.trace import sharded_as_p
+
+
+def sharded_as(x: Array, sharding: Sharding | None) -> Array:
+    """The tracer `x`, with a note in its jaxpr of a sharding that its type would hide."""
+    if sharding is None or not hints.has_hidden_sharding(jax.typeof(x)):
+        return x
+    return sharded_as_p.bind(x, count=1, sharding=sharding)[0]
+
+
+def sharding_of(x: object) -> Sharding | None:
+    """Where an array, an abstract array or a noted tracer is bound to be. None if anywhere."""
+    if isinstance(x, _compat.Tracer):
+        found = _compat.producer(x)
+        return found[0].params["sharding"] if found and found[0].primitive is sharded_as_p else None
+    return getattr(x, "sharding", None) if getattr(x, "committed", True) else None
