@@ -167,6 +167,19 @@ def expendable(x: Array) -> Array:
     return _expendable_p.bind(x, count=1)[0]
 
 
+def _ranked_barrier(x: Array, *, count: int, rank: int) -> list[Array]:
+    with set_xla_metadata(**{proto.OVERLAP_MARK: str(rank)}, **hook.marks(proto.VERSION_MARK)):  # pyright: ignore
+        return [lax.optimization_barrier(x)]
+
+
+_overlapped_p = identity("overlapped", _ranked_barrier)
+
+
+def overlapped(x: Array, rank: int) -> Array:
+    """`x`, whose copy our XLA pass starts early and ends late. A lower `rank` starts first."""
+    return _overlapped_p.bind(x, count=1, rank=rank)[0]
+
+
 def _group_shardings(_: object, *xs: object, count: int) -> Sequence[object]:
     _compat.lower_same_sharding(xs)
     return xs[:count]

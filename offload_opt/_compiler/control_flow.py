@@ -22,6 +22,18 @@ def rarely_changes(choice: Array) -> Array:
     return rarely_changes_p.bind(choice, count=1)[0]
 
 
+counter_p = hints.identity("counter")
+
+
+def counter(turns: int) -> Array:
+    """Zero, as the first carry of a `while` that counts to `turns`.
+
+    A `scan` would have a counter of its own, and XLA copies a slice by DMA only if it can compute
+    the index from the one counter that it knows.
+    """
+    return counter_p.bind(jax.numpy.int32(0), count=1, turns=turns)[0]
+
+
 def operand_positions(node: Node) -> list[Sequence[int]]:
     """For each body, the node's operand that feeds each of the body's inputs."""
     count = len(node.inputs)
@@ -60,6 +72,8 @@ def run(node: Node, bodies: Sequence[Body], operands: Sequence[Array]) -> list[A
     start = list(operands[carried.start : carried.stop])
     if node.name == "while":
         first = node.eqn.params["cond_nconsts"]
+        if node.turns > 1:
+            start[0] = counter_p.bind(start[0], count=1, turns=node.turns)[0]
         return lax.while_loop(
             lambda carry: bodies[0]([*operands[:first], *carry])[0],
             lambda carry: bodies[1]([*operands[first : carried.start], *carry]),

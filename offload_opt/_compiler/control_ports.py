@@ -1,14 +1,18 @@
 """Finds which operands and results of control flow should be in host memory."""
 
-from offload_opt._compiler import control_flow, rules
-from offload_opt._compiler.graph import Graph, Node
+from collections.abc import Mapping
+
+from offload_opt._compat import Shape
+from offload_opt._compiler import control_flow, parking, rules
+from offload_opt._compiler.graph import Graph, Node, Value
 from offload_opt._compiler.update import Ports
 
 
 def find(graph: Graph, ports: Ports) -> dict[Node, Ports]:
-    """The control-flow nodes that touch host state, and where their values should be."""
+    """The nodes that park a gradient or run control flow on host state."""
+    found = dict.fromkeys(filter(parking.is_parking, graph.nodes), Ports([True], [True]))
     if not any(node.bodies for node in graph.nodes):
-        return {}
+        return found
     on_host_now = {v for v, on_host in zip(graph.inputs, ports.inputs, strict=True) if on_host}
     # The TPU compiler fails on complex host arrays in control flow, so they are streamed.
     on_host_now = {value for value in on_host_now if not rules.is_complex(value)}
@@ -24,7 +28,7 @@ def find(graph: Graph, ports: Ports) -> dict[Node, Ports]:
             ends_on_host.update(v for v in node.inputs if v.shape in shapes and v in derived)
     ends_on_host = {value for value in ends_on_host & derived if not rules.is_complex(value)}
 
-    found = {}
+    on_host_now.update(node.outputs[0] for node in found)
     for node in (node for node in graph.nodes if node.bodies):
         inputs = [value in on_host_now or value in ends_on_host for value in node.inputs]
         outputs = [value in ends_on_host and node.name == "cond" for value in node.outputs]
@@ -37,4 +41,14 @@ def find(graph: Graph, ports: Ports) -> dict[Node, Ports]:
             on_host_now.update(
                 v for v, on_host in zip(node.outputs, outputs, strict=True) if on_host
             )
+    return found
+
+
+def shards_passed_on(node: Node, shards: Mapping[Value, Shape]) -> dict[Value, Shape]:
+    """The shards of the operands that some branch of a `cond` returns as they are."""
+    found = {}
+    for body in node.bodies if node.name == "cond" else ():
+        given = dict(zip(body.inputs, node.inputs[1:], strict=True))
+        pairs = zip(node.outputs, map(given.get, body.outputs), strict=True)
+        found.update((new, shards[old]) for new, old in pairs if old and old in shards)
     return found

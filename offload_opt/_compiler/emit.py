@@ -47,10 +47,24 @@ def _stage(step: steps.Step, xs: list[Array]) -> Sequence[Array]:
         case steps.PieceLoop():
             with jax.named_scope("offload_pieces"):
                 return piece_loop.run(step, xs)
+        case steps.Repeat():
+            with jax.named_scope("offload_pieces"):
+                return _repeat(step, xs)
         case steps.Nested():
             with replay.context(step.node):
                 return _stage_nested(step, xs)
     raise TypeError(f"{step.label} is not a step.")
+
+
+def _repeat(step: steps.Repeat, xs: list[Array]) -> list[Array]:
+    def turn(carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        index, current = carry[0], dict(zip(step.replaced, carry[1], strict=True))
+        return index + 1, emit(
+            step.bodies[0], [index, *(current.get(at, x) for at, x in enumerate(xs))]
+        )
+
+    start = control_flow.counter(step.turns), [xs[at] for at in step.replaced]
+    return jax.lax.while_loop(lambda carry: carry[0] < step.turns, turn, start)[1]
 
 
 def _stage_nested(step: steps.Nested, xs: list[Array]) -> list[Array]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn
+from jax.extend.source_info_util import SourceInfo
 
 from offload_opt._compat import HOST, Shape, Type
 
@@ -62,6 +63,10 @@ class Node:
     """For a `cond` that all but always takes its cheapest branch."""
     update: Update | None = None
     """For a marker. It replaces the one in the equation."""
+    turns: int = 1
+    """For a loop whose length is known."""
+    source: SourceInfo | None = None
+    """Replaces the equation's, which knows nothing of the calls that it was inlined from."""
 
     @property
     def name(self) -> str:
@@ -73,7 +78,9 @@ class Node:
 
     def rewired(self, inputs: list[Value], outputs: list[Value] | None = None) -> Node:
         outputs = self.outputs if outputs is None else outputs
-        return Node(self.eqn, inputs, outputs, self.bodies, self.rare, self.update)
+        return Node(
+            self.eqn, inputs, outputs, self.bodies, self.rare, self.update, self.turns, self.source
+        )
 
 
 class Names:

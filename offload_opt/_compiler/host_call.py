@@ -8,7 +8,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from offload_opt import _compat
 from offload_opt._backends import hints, tiles
 from offload_opt._compat import DEVICE, HOST, Array, Type
-from offload_opt._compiler import replay
+from offload_opt._compiler import replay, slicing
 from offload_opt._compiler.graph import Value
 from offload_opt._compiler.program import HostCall
 from offload_opt._compiler.schedule import Region
@@ -25,6 +25,12 @@ def run(step: HostCall, operands: Sequence[Array]) -> list[Array]:
         return tiles.view_type(aval) if aval.shape in step.tiled else aval
 
     def body(*xs: Array) -> Results:
+        if step.sliced:
+            pairs = zip(step.region.inputs, xs[:-1], strict=True)
+            xs = tuple(
+                slicing.read_one(x, xs[-1], step.sliced[v]) if v in step.sliced else x
+                for v, x in pairs
+            )
         return compute(step.region, xs, view if step.tiled else None)
 
     to_host, to_device = call(step.region, body, operands, step.marks)

@@ -1,6 +1,7 @@
 """Cuts a graph into tasks, each one leaf's work between two points where leaves meet."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Mapping
 
 from scipy.cluster.hierarchy import DisjointSet
@@ -26,11 +27,18 @@ class Task:
 
 
 def cut(
-    graph: Graph, large: int, ready: Mapping[Value, float], host: Collection[Node]
+    graph: Graph,
+    large: int,
+    ready: Mapping[Value, float],
+    host: Collection[Node],
+    state: Collection[Value],
 ) -> list[Task]:
-    """Tasks in the order they should run. Arrays of `large` elements or more join a lane."""
+    """Tasks in the order they should run. Arrays of `large` elements or more join a lane.
+
+    An array that serves many leaves of `state`, such as a list of rows, joins none.
+    """
     junctions = {node for node in graph.nodes if node not in host and _is_junction(node)}
-    lane_of = _lanes(graph, large, junctions)
+    lane_of = _lanes(graph, large, junctions, _shared(graph, large, junctions, state))
     lane_ready: dict[int, float] = {}
     for value, time in ready.items():
         if value in lane_of:
@@ -88,9 +96,9 @@ def _is_junction(node: Node) -> bool:
     return bool(node.bodies) and (node.name == "cond" or len(node.outputs) > _ONE_LEAF)
 
 
-def _lanes(graph: Graph, large: int, junctions: set[Node]) -> dict[Value, int]:
+def _lanes(graph: Graph, large: int, junctions: set[Node], shared: set[Value]) -> dict[Value, int]:
     def is_large(value: Value) -> bool:
-        return bool(value.shape) and value.size >= large
+        return bool(value.shape) and value.size >= large and value not in shared
 
     joined = DisjointSet(filter(is_large, graph.inputs))
     for node in graph.nodes:
@@ -101,3 +109,25 @@ def _lanes(graph: Graph, large: int, junctions: set[Node]) -> dict[Value, int]:
                 joined.merge(arrays[0], value)
     numbers: dict[Value, int] = {}
     return {value: numbers.setdefault(joined[value], len(numbers)) for value in joined}
+
+
+def _shared(graph: Graph, large: int, junctions: set[Node], state: Collection[Value]) -> set[Value]:
+    """The arrays that are not made from `state`, and that more than a few of its leaves read."""
+    if len(state) <= _ONE_LEAF:
+        return set()
+    leaves = DisjointSet(state)
+    for node in graph.nodes:
+        arrays = [value for value in node.values if value.shape and value.size >= large]
+        if sources := [value for value in arrays if value in leaves]:
+            for value in (value for value in arrays if value in leaves or value in node.outputs):
+                leaves.add(value)
+                if node not in junctions:
+                    leaves.merge(sources[0], value)
+    served: dict[Value, set[Value]] = {}
+    for node in reversed(graph.nodes):
+        reached = {leaves[value] for value in node.values if value in leaves}
+        reached.update(leaf for value in node.outputs for leaf in served.get(value, ()))
+        for value in node.inputs if node not in junctions else ():
+            if value.shape and value.size >= large and value not in leaves:
+                served.setdefault(value, set()).update(itertools.islice(reached, _ONE_LEAF + 1))
+    return {value for value, readers in served.items() if len(readers) > _ONE_LEAF}

@@ -63,13 +63,10 @@ def with_readiness(
     update: Update, found: Sequence[readiness.Readiness]
 ) -> tuple[Update, list[Value]]:
     """`update` with its inputs ranked, and the caller's values that it now takes as well."""
-    graph, ports = update.graph, update.ports
-    pairs = list(zip(graph.inputs, found, strict=True))
+    pairs = list(zip(update.graph.inputs, found, strict=True))
     extra = {x.precursor: x.precursor.twin() for _, x in pairs if x.precursor}
-    ranked = dataclasses.replace(
-        update,
-        graph=Graph([*graph.inputs, *extra.values()], graph.nodes, graph.outputs),
-        ports=Ports([*ports.inputs, *[False] * len(extra)], ports.outputs),
+    ranked = update.with_inputs(
+        list(extra.values()),
         ready={value: x.depth for value, x in pairs},
         precursors={value: extra[x.precursor] for value, x in pairs if x.precursor},
     )
@@ -135,7 +132,7 @@ def lower_with(primitive: Primitive, expand: Callable[..., Sequence[Array]]) -> 
 def _types(
     *_: Type, jaxpr: Jaxpr | None, update: Update, **params: object
 ) -> tuple[list[Type], Any]:
-    results = update.graph.outputs if jaxpr is None else jaxpr.outvars
+    results = update.results() if jaxpr is None else jaxpr.outvars
     spaces = (HOST if on_host else DEVICE for on_host in update.ports.outputs)
     types = [x.aval.update(memory_space=space) for x, space in zip(results, spaces, strict=True)]
     if jaxpr is None:

@@ -1,5 +1,6 @@
 """Turns a schedule into steps: every fetch, store, wait and overwrite, in the order they run."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,13 +8,22 @@ import jax.numpy as jnp
 
 from offload_opt._backends import hints, tiles
 from offload_opt._backends.record import Backend
-from offload_opt._backends.xla_pass import hook
+from offload_opt._backends.xla_pass import hook, proto
 from offload_opt._compat import Array, Shape
+from offload_opt._compiler import piece_loop, rules, slicing
 from offload_opt._compiler import program as steps
-from offload_opt._compiler import rules
 from offload_opt._compiler.graph import Node, Value
 from offload_opt._compiler.program import Program, Slot
-from offload_opt._compiler.schedule import Control, Group, Pieces, Region, Schedule, Send, Work
+from offload_opt._compiler.schedule import (
+    Control,
+    Group,
+    Loop,
+    Pieces,
+    Region,
+    Schedule,
+    Send,
+    Work,
+)
 
 
 def order(schedule: Schedule, backend: Backend) -> Program:
@@ -28,8 +38,24 @@ class _Orderer:
         self.schedule, self.update, self.backend = schedule, schedule.update, backend
         self.marks = hook.marks() if backend.uses_pass else {}
         self.steps: list[steps.Step] = []
-        self.given = {v: Slot(v, v in self.update.host_typed) for v in self.update.graph.inputs}
-        self.outer = outer
+        slices, graph = self.update.slices, self.update.graph
+        windows = slices.windows if slices else {}
+        self.given = {
+            v: Slot(windows[v].whole if v in windows else v, v in self.update.host_typed)
+            for v in graph.inputs
+        }
+        self.axes = {self.given[value]: window.axis for value, window in windows.items()}
+        """The slots that hold a whole array in place of one slice, and the axis to slice."""
+        self.targets = (
+            {
+                graph.outputs[at]: self.given[v]
+                for at, v in sorted(slices.writes.items(), key=lambda x: -x[0])
+            }
+            if slices
+            else {}
+        )
+        self.follows = [self.given[value] for value in self.update.follows]
+        self.overlapping, self.rank = False, itertools.count()
         self.replaced = {new: self.given[old] for new, old in self.update.replaces.items()} | dict(
             outer
         )
@@ -49,10 +75,15 @@ class _Orderer:
         # from wherever it really is.
         for (value, slot), flag in zip(self.given.items(), update.ports.inputs, strict=True):
             (self.host if flag or slot.on_host else self.device)[value] = slot
+        moving = [group for group in self.schedule.groups if group.results]
         for group in self.schedule.groups:
+            is_last = update.overlapped and bool(moving) and group is moving[-1]
+            self.overlapping = self.backend.uses_pass and (is_last or update.slices is not None)
             self.add_group(group)
-        results = list(map(self.read, update.graph.outputs, update.ports.outputs))
-        if sum(update.ports.outputs) == 1:
+        results = list(
+            map(self.result, itertools.count(), update.graph.outputs, update.ports.outputs)
+        )
+        if sum(update.ports.outputs) == 1 and not update.slices:
             # XLA aborts if a move to the host is the only result of a branch, ours or the
             # caller's. See `test_streamed_state_is_resharded_on_the_device`.
             at = list(update.ports.outputs).index(True)
@@ -63,19 +94,65 @@ class _Orderer:
         return steps.without_dead_steps(Program(inputs, self.steps, results))
 
     def apply(self, name: str, fn: Callable[..., Array], x: Slot, *others: Slot) -> Slot:
-        result = Slot(x.value, x.on_host)
+        result = self.twin(x)
         self.steps.append(steps.Apply([x, *others], [result], name, fn))
         return result
+
+    def twin(self, x: Slot) -> Slot:
+        """A slot for a later version of `x`."""
+        later = Slot(x.value, x.on_host)
+        if x in self.axes:
+            self.axes[later] = self.axes[x]
+        return later
 
     def shard_like(self, x: Slot, model: Slot | None) -> Slot:
         if model is None or not hints.has_hidden_sharding(model.value.aval):
             return x
-        return self.apply("shard_like", hints.shard_like, x, model)
+        return self.apply("shard_like", hints.shard_like, x, self.slice_of(model, x.value))
+
+    def slice_of(self, x: Slot, value: Value) -> Slot:
+        """`x` itself, unless it holds a whole array in place of a slice."""
+        if x not in self.axes or self.update.slices is None:
+            return x
+        one, read = Slot(value, x.on_host), functools.partial(slicing.read_one, axis=self.axes[x])
+        self.steps.append(
+            steps.Apply([x, self.given[self.update.slices.index]], [one], "slice", read)
+        )
+        return one
+
+    def written(self, x: Slot, whole: Slot | None) -> Slot:
+        """`whole` with the slice `x` in it, or `x` if there is no such array."""
+        if whole is None or self.update.slices is None:
+            return x
+        write = functools.partial(slicing.write, axis=self.axes[whole])
+        result = self.apply("write_slice", write, whole, x, self.given[self.update.slices.index])
+        return result
+
+    def result(self, position: int, value: Value, on_host: bool) -> Slot:
+        slices = self.update.slices
+        whole = (
+            self.given[slices.writes[position]] if slices and position in slices.writes else None
+        )
+        if on_host and whole is self.targets.get(value):
+            return self.read(value, True)
+        x = self.read(value, False)
+        return self.stored(x, whole) if on_host else self.written(self.shard_like(x, whole), whole)
+
+    def stored(self, x: Slot, whole: Slot | None) -> Slot:
+        source = self.overlapped(self.shard_like(x, self.replaced.get(x.value) or whole))
+        self.steps.append(steps.Store([source], [stored := Slot(x.value, True)]))
+        return self.written(stored, whole)
+
+    def overlapped(self, x: Slot) -> Slot:
+        """The source of a copy, marked if our XLA pass should start it early and end it late."""
+        if not self.overlapping:
+            return x
+        return self.apply("overlap", functools.partial(hints.overlapped, rank=next(self.rank)), x)
 
     def hold(self, holds: str, slots: Sequence[Slot], earlier: Sequence[Slot]) -> list[Slot]:
         if not (slots and earlier):
             return list(slots)
-        held = [Slot(x.value, x.on_host) for x in slots]
+        held = list(map(self.twin, slots))
         self.steps.append(steps.Wait([*slots, *earlier], held, holds))  # pyright: ignore
         return held
 
@@ -95,14 +172,16 @@ class _Orderer:
         if on_host:
             x = self.host.get(value) or self.device[value]
             if not x.on_host:
-                source, x = self.shard_like(x, self.replaced.get(value)), Slot(value, True)
-                self.steps.append(steps.Store([source], [x]))
+                x = self.stored(x, self.targets.get(value))
             self.host[value] = x
             return x
         if value not in self.device:
-            source, fetched = self.wait([self.host[value]], self.precursors()), Slot(value)
-            self.steps.append(steps.Fetch(source, [fetched]))
+            (source,), fetched = self.wait([self.host[value]], self.precursors()), Slot(value)
+            self.steps.append(
+                steps.Fetch([self.slice_of(self.overlapped(source), value)], [fetched])
+            )
             self.device[value] = self.shard_like(fetched, self.host[value])
+        self.device[value] = self.slice_of(self.device[value], value)
         return self.device[value]
 
     def define(self, slots: Sequence[Slot]) -> None:
@@ -120,7 +199,7 @@ class _Orderer:
             if len(finished) >= group.window:
                 outcomes, beside = finished[-group.window]
                 self.earlier += outcomes + beside
-            self.beside = finished[-1][0] if group.hosted and group.window > 1 else []
+            self.beside = finished[-1][0] if finished and group.hosted and group.window > 1 else []
             self.next_inputs = group.next_inputs
         for work in group.work:
             self.add(work)
@@ -146,6 +225,10 @@ class _Orderer:
                 self.read(work.value, True)
             case Region():
                 self.add_region(work)
+            case Control() if not work.bodies:
+                self.add_parking(work.node)
+            case Loop():
+                self.add_loop(work)
             case Control():
                 self.add_control(work)
             case Pieces():
@@ -170,6 +253,44 @@ class _Orderer:
         shared = [self.replaced[value] for value in pinned]
         self.steps.append(steps.Nested([*operands, *shared], results, node, bodies, len(shared)))
         self.define([self.shard_like(x, self.replaced.get(x.value)) for x in results])
+
+    def add_parking(self, node: Node) -> None:
+        (gradient,), (parked,) = node.inputs, node.outputs
+        if gradient not in self.host and self.backend.computes_ahead and self.next_inputs:
+            (self.device[gradient],) = self.hold(
+                "maker", [self.read(gradient, False)], self.earlier
+            )
+        self.host[parked] = self.read(gradient, True)
+
+    def add_loop(self, loop: Loop) -> None:
+        operands = list(map(self.read, loop.inputs, loop.ports.inputs))
+        operands = self.wait(
+            operands, self.precursors() or [self.read(v, False) for v in self.next_inputs]
+        )
+        given = {
+            v: self.apply("view", functools.partial(jnp.reshape, shape=loop.views[v]), x)
+            if v.shape
+            else x
+            for v, x in zip(loop.inputs, operands, strict=True)
+        }
+        for new in (new for new, old in loop.buffers.items() if old is None):
+            model = next(
+                given[value] for value in loop.inputs if loop.views.get(value) == loop.views[new]
+            )
+            given[new], blank = Slot(new), functools.partial(piece_loop.blank, result=new)
+            self.steps.append(steps.Apply([model], [given[new]], "blank", blank))
+        positions = [list(given).index(old or new) for new, old in loop.buffers.items()]
+        results = list(map(Slot, loop.buffers, loop.ports.outputs))
+        turn = _Orderer(loop.turn, self.backend, {}).program()
+        self.steps.append(
+            steps.Repeat(list(given.values()), results, [turn], loop.count, positions)
+        )
+        self.define(
+            [
+                self.apply("unview", functools.partial(jnp.reshape, shape=x.value.shape), x)
+                for x in results
+            ]
+        )
 
     def add_pieces(self, pieces: Pieces) -> None:
         operands = list(map(self.read, pieces.inputs, pieces.ports.inputs))
@@ -227,13 +348,19 @@ class _Orderer:
                 for v in region.inputs
             ]
         )
+        if self.follows:
+            at = next((at for at, x in enumerate(operands) if x.value.shape and not x.on_host), 0)
+            operands[at : at + 1], self.follows = (
+                self.hold("merging", operands[at : at + 1], self.follows),
+                [],
+            )
         if not any(value.shape for value in region.inputs):
             # The partitioner clones a constant call for each result, with the others unsharded.
             operands = [self.apply("computed", hints.computed, x) for x in operands]
         if self.backend.calls_write_temporaries and self.backend.uses_pass:
             operands = [
                 self.apply("expendable", hints.expendable, x)
-                if x.value.shape and x.value not in state
+                if x.value.shape and x.value not in state and not x.on_host
                 else x
                 for x in operands
             ]
@@ -242,8 +369,14 @@ class _Orderer:
         for x in self.hold("readers", to_device, self.precursors()):
             is_narrow = x.value in region.narrowed
             self.define([self.cast(x, x.value.aval.dtype) if is_narrow else x])
-        self.define(to_host)
-        old = {new: state[v] for new, v in region.buffers.items() if v and state[v].on_host}
+        for value, x in zip(region.to_host, to_host, strict=True):
+            whole = self.targets.get(value)
+            self.host[value] = self.written(self.shard_like(x, whole), whole)
+        old = {
+            new: state[v]
+            for new, v in region.buffers.items()
+            if v and state[v].on_host and state[v] not in self.axes
+        }
         if old and self.backend.calls_write_temporaries:
             settled = [Slot(value, True) for value in old]
             both = [*(self.host[value] for value in old), *old.values()]
@@ -278,5 +411,16 @@ class _Orderer:
             list(map(Slot, region.to_device)),
         )
         operands = each("tiles", tiles.view, operands)
-        self.steps.append(steps.HostCall(operands, to_host + to_device, region, tiled, self.marks))
+        sliced = {
+            v: self.axes[x] for v, x in zip(region.inputs, operands, strict=True) if x in self.axes
+        }
+        marks = dict(self.marks)
+        if self.update.slices:
+            operands += [self.given[self.update.slices.index]] * bool(sliced)
+            marks |= hook.marks(proto.SLICES_MARK)
+        if self.overlapping:
+            marks[proto.OVERLAP_MARK] = str(next(self.rank))
+        self.steps.append(
+            steps.HostCall(operands, to_host + to_device, region, tiled, marks, sliced)
+        )
         return each("untile", tiles.unview, to_host), each("untile", tiles.unview, to_device)

@@ -56,3 +56,25 @@ def _inputs(work: Work) -> list[Value]:
     if isinstance(work, Send):
         return []
     return work.node.inputs if isinstance(work, Control) else work.inputs
+
+
+def within_turn(groups: list[Group]) -> list[Group]:
+    """For one turn of a loop: all host calls are in flight at once, and a few streamed groups.
+
+    Nothing overlaps the first transfer of a turn or the last, so small groups take both ends.
+    Groups that need each other keep their order.
+    """
+    moving = [group for group in groups if group.results]
+    made = {value for group in moving for value in group.results}
+    if not any(
+        value in made
+        for group in groups
+        for work in group.work
+        for value in _inputs(work)
+        if value not in group.results
+    ):
+        rising = sorted(moving, key=lambda group: group.share)
+        peaked = sorted(rising[::2] + rising[1::2][::-1], key=lambda group: group.hosted)
+        groups = [group for group in groups if not group.results] + peaked
+    streams = 3 if any(group.hosted for group in groups) else 2
+    return [dataclasses.replace(x, window=len(groups) + 1 if x.hosted else streams) for x in groups]

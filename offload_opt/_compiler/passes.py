@@ -13,7 +13,11 @@ from offload_opt._compiler.update import Update
 
 
 def schedule(update: Update, backend: Backend) -> Schedule:
-    return group(place(rewrite(update)), backend, functools.partial(schedule, backend=backend))
+    return group(
+        place(rewrite(update, backend), backend),
+        backend,
+        functools.partial(schedule, backend=backend),
+    )
 
 
 def compile_update(update: Update, backend: Backend) -> Program:

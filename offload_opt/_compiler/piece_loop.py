@@ -27,7 +27,7 @@ def run(loop: PieceLoop, operands: Sequence[Array]) -> list[Array]:
     }
     model = next(views[value] for value in step.inputs if value.shape)
     start = [
-        _blank(model, result) if buffer is None else views[buffer]
+        blank(model, result) if buffer is None else views[buffer]
         for result, buffer in step.buffers.items()
     ]
 
@@ -43,7 +43,7 @@ def run(loop: PieceLoop, operands: Sequence[Array]) -> list[Array]:
     return [unview(x).reshape(stored_shape).transpose(back) for x in results]
 
 
-def _blank(model: Array, result: Value) -> Array:
+def blank(model: Array, result: Value) -> Array:
     return jnp.zeros_like(hints.retag(model, DEVICE), result.aval.dtype)
 
 

@@ -8,6 +8,7 @@ from offload_opt._backends import tiles
 from offload_opt._compat import Shape, Type
 from offload_opt._compiler import rules
 from offload_opt._compiler.graph import Node, Value, alternate
+from offload_opt._compiler.placement import Placement
 
 
 def elementwise_runs(nodes: Sequence[Node], results: Sequence[Value]) -> list[list[Node]]:
@@ -50,6 +51,18 @@ def visible_devices(aval: Type) -> int:
     """How many ways a type says that its array could be sharded."""
     mesh = aval.sharding.mesh
     return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
+def buffers_for(placed: Placement, nodes: Sequence[Node]) -> dict[Value, Value | None] | None:
+    """The input that each result of a loop overwrites. None if one on the host has none."""
+    starts, ends = placed.starts_on_host, placed.ends_on_host
+
+    def suits(result: Value, buffer: Value) -> bool:
+        is_free = buffer not in placed.update.kept and buffer not in placed.returned
+        return is_free and (result in ends) == (buffer in starts)
+
+    buffers = ancestors_to_overwrite(nodes, placed.results(nodes), suits)
+    return None if any(old is None and new in ends for new, old in buffers.items()) else buffers
 
 
 def ancestors_to_overwrite(

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import warnings
 
+from offload_opt._backends.record import Backend
 from offload_opt._compiler import control_ports, lanes, min_cut, pieces, regions, rules
 from offload_opt._compiler.graph import Node, free_values
 from offload_opt._compiler.placement import Placement
@@ -13,10 +14,10 @@ from offload_opt._compiler.update import Strategy, Update, Workload
 _LANE_ELEMENTS = 2**16
 
 
-def place(update: Update) -> Placement:
+def place(update: Update, backend: Backend) -> Placement:
     graph, ports, strategy = update.graph, update.ports, update.strategy
     touching = control_ports.find(graph, ports) if strategy.control_flow != "device" else {}
-    inside = [node for node in touching if _goes_inside(node, strategy)]
+    inside = [node for node in touching if node.bodies and _goes_inside(node, strategy)]
     around = {node: found for node, found in touching.items() if node not in inside}
     movable = [node for node in graph.nodes if rules.is_array_elementwise(node)]
     host = min_cut.host_nodes(graph, ports, around, inside, movable)
@@ -25,7 +26,8 @@ def place(update: Update) -> Placement:
     offloaded = itertools.chain(placed.starts_on_host, placed.ends_on_host)
     large = min([_LANE_ELEMENTS, *(value.size for value in offloaded)])
     ready = {value: update.ready.get(value, 0.0) for value in graph.inputs}
-    tasks = lanes.cut(graph, large, ready, host)
+    state = list(itertools.compress(graph.inputs, ports.inputs)) if backend.rewrites_steps else []
+    tasks = lanes.cut(graph, large, ready, host, state)
     hosted = [task for task in tasks if not host.isdisjoint(task.nodes)]
     if callable(strategy.choose_streamed):
         choices = strategy.choose_streamed([_workload(task.nodes, placed) for task in hosted])

@@ -5,7 +5,8 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from offload_opt._compiler import weights
+from offload_opt._compat import Shape
+from offload_opt._compiler import control_ports, parking, weights
 from offload_opt._compiler.graph import Names, Node, Value, readers
 from offload_opt._compiler.lanes import Task
 from offload_opt._compiler.update import Ports, Update
@@ -34,6 +35,13 @@ class Placement:
     @functools.cached_property
     def weights(self) -> set[Value]:
         return weights.reached(self.update.graph, self.update.weights, {})
+
+    @functools.cached_property
+    def shards(self) -> dict[Value, Shape]:
+        known = dict(self.update.shards)
+        for node in self.device_control:
+            known.update(control_ports.shards_passed_on(node, known))
+        return known
 
     @functools.cached_property
     def made_on_host(self) -> set[Value]:
@@ -72,6 +80,7 @@ class Placement:
     def uses_link(self, nodes: Sequence[Node]) -> bool:
         return any(
             node in self.host
+            or parking.is_parking(node)
             or any(map(self.in_host_memory, node.inputs))
             or not self.ends_on_host.isdisjoint(node.outputs)
             for node in nodes

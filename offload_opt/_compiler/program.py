@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from offload_opt._compat import Array, Shape
 from offload_opt._compiler.graph import Names, Node, Value, indented
 from offload_opt._compiler.schedule import Pieces, Region
+
+if TYPE_CHECKING:
+    from offload_opt._compiler.layers import Obstacle
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -92,6 +95,8 @@ class HostCall(Step):
     """Arrays of these shapes arrive and leave viewed as tiles."""
     marks: Mapping[str, str]
     """The XLA metadata that offers it to our pass."""
+    sliced: Mapping[Value, int]
+    """Inputs that arrive whole, and the axis to slice. The index is then the last operand."""
 
     @property
     def label(self) -> str:
@@ -109,6 +114,19 @@ class PieceLoop(Step):
     @property
     def label(self) -> str:
         return str(self.pieces)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Repeat(Step):
+    """Runs a program that takes an index and then the inputs. Its results replace some of them."""
+
+    bodies: Sequence[Program]
+    turns: int
+    replaced: Sequence[int]
+
+    @property
+    def label(self) -> str:
+        return f"repeat[{self.turns}]"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -132,6 +150,8 @@ class Program:
     inputs: Sequence[Slot]
     steps: Sequence[Step]
     outputs: Sequence[Slot]
+    notes: Sequence[Obstacle] = ()
+    """For a whole step: why some stacked gradients exist whole."""
 
     def __str__(self) -> str:
         names, versions, seen = Names(), dict[Slot, int](), dict[tuple[Value, bool], int]()
@@ -151,7 +171,7 @@ class Program:
         for step in self.steps:
             operands = show(step.inputs)
             lines.append(f"{show(step.outputs)} = {step.label} {operands}".strip())
-            for body in step.bodies if isinstance(step, Nested) else ():
+            for body in step.bodies if isinstance(step, Nested | Repeat) else ():
                 lines += indented(body)
         return "\n".join([*lines, f"out {show(self.outputs)}"])
 

@@ -59,7 +59,7 @@ def _region(placed: Placement, nodes: list[Node]) -> Region:
 
     def is_spent(_: Value, old: Value) -> bool:
         unread = members.issuperset(placed.readers[old]) and old not in placed.returned
-        return old in placed.starts_on_host and unread
+        return old in placed.starts_on_host and old not in placed.update.kept and unread
 
     state = [value for value in to_host if value in placed.ends_on_host]
     buffers = pieces.ancestors_to_overwrite(nodes, state, is_spent)

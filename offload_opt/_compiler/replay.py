@@ -19,16 +19,21 @@ View = Callable[[Type], Type] | None
 @contextlib.contextmanager
 def context(node: Node) -> Iterator[None]:
     """The source line, the named scopes and the settings under which `node` was traced."""
-    source = node.eqn.source_info
+    source = node.source or node.eqn.source_info
     names = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=names), node.eqn.ctx.manager:
         yield
 
 
-def bind(node: Node, operands: Sequence[Array], view: View = None) -> list[Array]:
-    """Stages one node."""
+def bind(
+    node: Node,
+    operands: Sequence[Array],
+    view: View = None,
+    changes: Mapping[str, object] | None = None,
+) -> list[Array]:
+    """Stages one node, with `changes` to its parameters."""
     eqn = node.eqn
-    params = dict(eqn.primitive.get_bind_params(eqn.params))
+    params = dict(eqn.primitive.get_bind_params(eqn.params), **(changes or {}))
     if node.update is not eqn.params.get("update"):
         params.update(update=node.update, jaxpr=None)
     if view is not None:

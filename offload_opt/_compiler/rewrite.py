@@ -2,23 +2,42 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Collection
 
-from offload_opt._compiler import control_ports, rules
+import numpy as np
+
+from offload_opt._backends.record import Backend
+from offload_opt._compiler import control_ports, parking, rules
 from offload_opt._compiler.graph import Graph, Node, Value, ancestors, derived, free_values
 from offload_opt._compiler.trace import without_dead_code
 from offload_opt._compiler.update import Update
 
 
-def rewrite(update: Update) -> Update:
-    graph = update.graph
+def rewrite(update: Update, backend: Backend) -> Update:
+    graph, strategy = update.graph, update.strategy
+    if update.slices and not backend.uses_pass:
+        # Without our XLA pass, a host call's slices would come back through the device.
+        strategy = dataclasses.replace(strategy, choose_streamed=True)
+    if backend.rewrites_steps and any(
+        v.nbytes > strategy.limits.smallest_piece for v in graph.inputs
+    ):
+        graph = merge_equal_nodes(graph)  # A loop over pieces would store each copy whole.
     if update.strategy.control_flow in ("auto", "around"):
         state = set(itertools.compress(graph.inputs, update.ports.inputs))
         for node, found in control_ports.find(graph, update.ports).items():
             state.update(itertools.compress(node.outputs, found.outputs))
         pending = [value for value, time in update.ready.items() if time > 0]
         graph = move_into_branches(graph, state, pending)
-    return dataclasses.replace(update, graph=copy_cheap_nodes(graph))
+    update = dataclasses.replace(update, graph=copy_cheap_nodes(graph), strategy=strategy)
+    if strategy.parks_from is not None and not backend.rewrites_steps:
+        warnings.warn(
+            f'gradients="host" is not on yet for the {backend.platform} backend, so gradients wait '
+            "on the device. The results are the same.",
+            stacklevel=1,
+        )
+        return update
+    return parking.park(update)
 
 
 def copy_cheap_nodes(graph: Graph) -> Graph:
@@ -105,7 +124,9 @@ def _grow(
         tail = [_renamed(node, inner) for node in moved]
         return without_dead_code(Graph(inputs, body.nodes + tail, [inner[v] for v in results]))
 
-    grown = Node(cond.eqn, cond.inputs + extra, results, tuple(map(extend, cond.bodies)), cond.rare)
+    grown = dataclasses.replace(
+        cond.rewired(cond.inputs + extra, results), bodies=tuple(map(extend, cond.bodies))
+    )
     return [*before, grown, *after]
 
 
@@ -113,3 +134,38 @@ def _renamed(node: Node, names: dict[Value, Value]) -> Node:
     inputs = [names.get(value, value) for value in node.inputs]
     names.update((value, value.twin()) for value in node.outputs)
     return node.rewired(inputs, [names[value] for value in node.outputs])
+
+
+def merge_equal_nodes(graph: Graph) -> Graph:
+    """Computes each elementwise value once, as XLA will. Two results stay two arrays."""
+    returned = set(graph.outputs)
+    first: dict[object, Value] = {}
+    same: dict[Value, Value] = {}
+    """The value that stands for each of a set of equal ones."""
+    result_of: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        node = node.rewired([same.get(value, value) for value in node.inputs])
+        if rules.is_elementwise(node):
+            (value,) = node.outputs
+            operands = (
+                (v.aval, np.asarray(v.constant).tobytes()) if v.literal else v for v in node.inputs
+            )
+            twin = first.setdefault(
+                (node.eqn.primitive, *node.eqn.params.items(), *operands), value
+            )
+            if twin is not value and not (
+                value in returned and (twin in returned or twin in result_of)
+            ):
+                same[value] = twin
+                if value in returned:
+                    result_of[twin] = value
+                continue
+        nodes.append(node)
+
+    def named(values: list[Value]) -> list[Value]:
+        return [result_of.get(value, value) for value in values]
+
+    return Graph(
+        graph.inputs, [x.rewired(named(x.inputs), named(x.outputs)) for x in nodes], graph.outputs
+    )

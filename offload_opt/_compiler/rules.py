@@ -14,7 +14,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_ELEMENTWISE = _names("""
+ELEMENTWISE = _names("""
     abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
     convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow
     is_finite le log log1p log2 logistic lt max min mul ne neg not or pow pvary reduce_precision
@@ -74,7 +74,7 @@ def is_fill(node: Node) -> bool:
 
 def is_elementwise(node: Node) -> bool:
     """Whether each element of the result needs only scalars and the same element of others."""
-    if not (node.name in _ELEMENTWISE or is_fill(node)):
+    if not (node.name in ELEMENTWISE or is_fill(node)):
         return False
     shape = node.outputs[0].shape
     return all(_has_host_type(v) and v.shape in ((), shape) for v in node.values)

@@ -72,6 +72,24 @@ class Pieces:
 
 
 @dataclasses.dataclass(frozen=True)
+class Loop:
+    """Elementwise work on large leaves. Each turn is an update of its own, on a piece of each."""
+
+    inputs: list[Value]
+    ports: Ports
+    buffers: dict[Value, Value | None]
+    """Each result, and the input whose memory it overwrites."""
+    views: dict[Value, Shape]
+    """The shape that each array is cut in."""
+    count: int
+    turn: Schedule
+    """It takes the index, `inputs`, and a new array for each result without a buffer."""
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.count} turns", *indented(self.turn)])
+
+
+@dataclasses.dataclass(frozen=True)
 class Send:
     """Sends a device value to host memory."""
 
@@ -81,7 +99,7 @@ class Send:
         return "send"
 
 
-Work = Node | Region | Control | Pieces | Send
+Work = Node | Region | Control | Pieces | Loop | Send
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,15 +9,17 @@ from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 
 from offload_opt import _compat
 from offload_opt._backends.record import Backend
-from offload_opt._compat import Array
-from offload_opt._compiler import absorb, control_flow, marker, readiness, trace
+from offload_opt._compat import Array, Shape
+from offload_opt._compiler import absorb, control_flow, marker, readiness, sink, trace
 from offload_opt._compiler.emit import emit
 from offload_opt._compiler.graph import Graph, Node, Value
+from offload_opt._compiler.layers import Obstacle
 from offload_opt._compiler.passes import compile_update
 from offload_opt._compiler.program import Compute, Nested, Program, Slot, Step
 from offload_opt._compiler.update import Update
 
-Shardings = Mapping[Value, jax.sharding.Sharding]
+Shards = Mapping[Value, Shape]
+"""The shape of a shard, for the values whose sharding is known."""
 
 step_p = Primitive("offload_step")
 step_p.multiple_results = True
@@ -39,17 +41,22 @@ def _holds_marker(eqn: Any) -> bool:
 
 def compile_step(jaxpr: Jaxpr, shardings: Sequence[Any], backend: Backend) -> Program:
     graph = trace.graph_of(jaxpr, deep=backend.rewrites_steps)
-    known = {v: s for v, s in zip(graph.inputs, shardings, strict=True) if s is not None}
-    return _compile(graph, known, backend)
+    pairs = zip(graph.inputs, shardings, strict=True)
+    return _compile(graph, {v: s.shard_shape(v.shape) for v, s in pairs if s is not None}, backend)
 
 
-def rewrite_step(graph: Graph) -> Graph:
+def rewrite_step(graph: Graph, shards: Shards) -> tuple[Graph, list[Obstacle]]:
     """The rewrites that need to see beyond an update."""
     nodes = [_unranked(node) if _is_open(node) else node for node in graph.nodes]
     graph = trace.without_dead_code(Graph(graph.inputs, nodes, graph.outputs))
     graph = absorb.absorb(graph, list(filter(_is_open, graph.nodes)))
-    nodes = [_ranked(x, graph.nodes[:at]) if _is_open(x) else x for at, x in enumerate(graph.nodes)]
-    return Graph(graph.inputs, nodes, graph.outputs)
+    graph, obstacles = sink.sink(graph, shards, _is_open)
+    nodes, previous = [], None
+    for node in graph.nodes:
+        if _is_open(node):
+            node = previous = _following(_ranked(node, nodes), previous)
+        nodes.append(node)
+    return Graph(graph.inputs, nodes, graph.outputs), obstacles
 
 
 def _is_open(node: Node) -> bool:
@@ -66,14 +73,23 @@ def _unranked(node: Node) -> Node:
 
 def _ranked(node: Node, earlier: Sequence[Node]) -> Node:
     assert node.update is not None
+    if node.update.slices:
+        return node
     update, extra = marker.with_readiness(node.update, readiness.of(node.inputs, earlier))
     return dataclasses.replace(node, inputs=node.inputs + extra, update=update)
 
 
-def _compile(graph: Graph, shardings: Shardings, backend: Backend) -> Program:
-    if backend.rewrites_steps:
-        graph = rewrite_step(graph)
-    known, slots = dict(shardings), dict[Value, Slot]()
+def _following(node: Node, previous: Node | None) -> Node:
+    assert node.update is not None
+    earlier = [value for value in previous.outputs if value.shape] if previous else []
+    inner = [value.twin() for value in earlier]
+    update = node.update.with_inputs(inner, follows=inner)
+    return dataclasses.replace(node, inputs=node.inputs + earlier, update=update)
+
+
+def _compile(graph: Graph, shards: Shards, backend: Backend) -> Program:
+    graph, notes = rewrite_step(graph, shards) if backend.rewrites_steps else (graph, [])
+    known, slots = dict(shards), dict[Value, Slot]()
 
     def slots_of(values: Sequence[Value]) -> list[Slot]:
         return [slots.setdefault(value, Slot(value, value.host_typed)) for value in values]
@@ -84,24 +100,25 @@ def _compile(graph: Graph, shardings: Shardings, backend: Backend) -> Program:
         if _is_open(node):
             steps.append(Nested(*ends, node, [compile_update(_as_called(node, known), backend)]))
             if backend.rewrites_steps:
-                known.update(_result_shardings(node, known))
+                known.update(_result_shards(node, known))
         elif node.bodies and _holds_marker(node.eqn):
             bodies = [_compile(body, given, backend) for body, given in bodies_of(node, known)]
+            notes += [note for body in bodies for note in body.notes]
             steps.append(Nested(*ends, node, bodies))
         else:
             steps.append(Compute(*ends, dataclasses.replace(node, bodies=())))
-    return Program(slots_of(graph.inputs), steps, slots_of(graph.outputs))
+    return Program(slots_of(graph.inputs), steps, slots_of(graph.outputs), notes)
 
 
-def _as_called(node: Node, known: Shardings) -> Update:
+def _as_called(node: Node, known: Shards) -> Update:
     assert node.update is not None
     pairs = zip(node.update.graph.inputs, node.inputs, strict=True)
-    shards = {inner: known[v].shard_shape(v.shape) for inner, v in pairs if v in known}
+    shards = {inner: known[value] for inner, value in pairs if value in known}
     update = marker.as_given(node.update, [value.host_typed for value in node.inputs])
-    return dataclasses.replace(update, shards=shards)
+    return dataclasses.replace(update, shards={**update.shards, **shards})
 
 
-def _result_shardings(node: Node, known: Shardings) -> Shardings:
+def _result_shards(node: Node, known: Shards) -> Shards:
     assert node.update is not None
     outer = dict(zip(node.update.graph.inputs, node.inputs, strict=True))
     pairs = ((node.outputs[at], outer[model]) for at, model in node.update.sharded_like.items())

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.source_info_util import SourceInfo
 
 from offload_opt import _compat
 from offload_opt._backends import hints
 from offload_opt._compat import Array
-from offload_opt._compiler.control_flow import rarely_changes_p
+from offload_opt._compiler.control_flow import counter_p, rarely_changes_p
 from offload_opt._compiler.graph import Graph, Node, Value
 
 sharded_as_p = hints.identity("sharded_as")
@@ -45,8 +46,11 @@ class _Builder:
     def __init__(self, nodes: list[Node], deep: bool) -> None:
         self.nodes, self.deep = nodes, deep
         self.rare: set[Value] = set()
+        self.counters: dict[Value, int] = {}
 
-    def inline(self, closed: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+    def inline(
+        self, closed: Jaxpr, inputs: Sequence[Value], call: SourceInfo | None = None
+    ) -> list[Value]:
         jaxpr, constants = _compat.open_jaxpr(closed)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, constant in zip(jaxpr.constvars, constants, strict=True):
@@ -57,25 +61,38 @@ class _Builder:
                 return Value(atom.aval, atom.val, literal=not getattr(atom.aval, "shape", ()))  # pyright: ignore
             return known[atom]
 
+        # JAX's own functions are traced once, so their equations point at some earlier caller.
+        is_library = call and (jaxpr.debug_info.func_filename or "").startswith(tuple(jax.__path__))
         for eqn in jaxpr.eqns:
-            results = self._add(eqn, list(map(read, eqn.invars)))
+            source = eqn.source_info
+            if call:
+                names = call.name_stack + source.name_stack
+                source = (call if is_library else source).replace(name_stack=names)
+            results = self._add(eqn, list(map(read, eqn.invars)), source)
             known.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _add(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    def _add(self, eqn: JaxprEqn, operands: list[Value], source: SourceInfo) -> list[Value]:
         if eqn.primitive is rarely_changes_p:
             self.rare.update(operands)
-        if eqn.primitive in (rarely_changes_p, sharded_as_p):
+        if eqn.primitive is counter_p:
+            self.counters[operands[0]] = eqn.params["turns"]
+        if eqn.primitive in (rarely_changes_p, counter_p, sharded_as_p):
             return operands
         if self.deep and _is_plain_call(eqn):
-            return self.inline(eqn.params["jaxpr"], operands)
+            return self.inline(eqn.params["jaxpr"], operands, source)
         results = [Value(var.aval) for var in eqn.outvars]  # pyright: ignore[reportArgumentType]
         name, rare = eqn.primitive.name, not self.rare.isdisjoint(operands)
         if rare and name in ("convert_element_type", "clamp"):  # On its way to be an index.
             self.rare.update(results)
         bodies = tuple(map(graph_of, _bodies(eqn))) if self.deep else ()
         update = eqn.params["update"] if name == "offload_update" else None
-        self.nodes.append(Node(eqn, operands, results, bodies, rare and name == "cond", update))
+        turns = eqn.params["length"] if name == "scan" else 1
+        if name == "while":
+            turns = next((self.counters[value] for value in operands if value in self.counters), 1)
+        self.nodes.append(
+            Node(eqn, operands, results, bodies, rare and name == "cond", update, turns, source)
+        )
         return results
 
 

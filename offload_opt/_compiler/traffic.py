@@ -70,9 +70,14 @@ def _of_step(one: steps.Step, backend: Backend, in_update: bool) -> Traffic:
         case steps.Store():
             return Traffic(to_host=_bytes(x.value for x in one.outputs))
         case steps.HostCall():
-            return _of_region(one.region, {x.value for x in one.inputs if x.on_host})
+            return _of_region(
+                one.region,
+                {v for v, x in zip(one.region.inputs, one.inputs, strict=False) if x.on_host},
+            )
         case steps.PieceLoop():
             return _of_pieces(one.pieces)
+        case steps.Repeat():
+            return count(one.bodies[0], backend, in_update=True).times(one.turns)
         case steps.Nested():
             inner = in_update or one.node.update is not None
             return _of_bodies(one.node, [count(x, backend, in_update=inner) for x in one.bodies])
@@ -86,7 +91,7 @@ def _of_step(one: steps.Step, backend: Backend, in_update: bool) -> Traffic:
 def _of_bodies(node: Node, bodies: Sequence[Traffic]) -> Traffic:
     if node.name == "cond":
         return (min if node.rare else max)(bodies, key=lambda x: (x.link, x.host_memory))
-    return total(bodies).times(node.eqn.params["length"] if node.name == "scan" else 1)
+    return total(bodies).times(node.turns)
 
 
 def _of_callers_node(node: Node, backend: Backend) -> Traffic:

@@ -46,6 +46,8 @@ class Strategy:
     control_flow: str = "auto"
     """"auto", "inside" host regions, "around" them, or "device", which streams the state."""
     wire_dtype: np.dtype | None = None
+    parks_from: int | None = None
+    """Gradients of this many elements wait for other gradients in host memory. None: never."""
     limits: Limits = Limits()
 
 
@@ -65,6 +67,24 @@ class Sum:
     add: Callable[[Array, Array], Array]
     warning: str | None = None
     """What to tell a caller who does anything else with it first."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """Says that an input is one slice of the operand, which has length one along `axis`."""
+
+    whole: Value
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Slices:
+    """For an update that is one turn of a loop. It takes and returns whole arrays."""
+
+    index: Value
+    windows: Mapping[Value, Window]
+    writes: Mapping[int, Value]
+    """By position, the results that are written over an input's slice."""
 
 
 def _empty() -> dict:
@@ -90,6 +110,13 @@ class Update:
     """Later transfers wait for a copy of each sum, which XLA merges with the caller's. So each
     result is used up before the next one comes."""
 
+    gradients: frozenset[Value] = frozenset()
+    slices: Slices | None = None
+    overlapped: bool = False
+    """Whether its last transfers should run beside whatever the caller does next."""
+    follows: Sequence[Value] = ()
+    """Inputs that an earlier update made. XLA must not merge its host calls with this one's."""
+
     check_shardings: Callable[[Mapping[Value, Sharding | None]], None] | None = None
     """Raises if the inputs' shardings, as far as they are known, do not suit each other."""
 
@@ -101,6 +128,20 @@ class Update:
     """The shape of a shard, for the inputs whose sharding is known."""
     host_typed: frozenset[Value] = frozenset()
     """The inputs that really arrive with a host's type, whatever the ports say."""
+
+    def with_inputs(self, extra: Sequence[Value], **changes: object) -> "Update":
+        """With more operands, which its graph does not read."""
+        graph = Graph([*self.graph.inputs, *extra], self.graph.nodes, self.graph.outputs)
+        ports = Ports([*self.ports.inputs, *[False] * len(extra)], self.ports.outputs)
+        return dataclasses.replace(self, graph=graph, ports=ports, **changes)
+
+    def results(self) -> list[Value]:
+        """What it returns: the graph's outputs, or the arrays that they are written into."""
+        slices, outputs = self.slices, enumerate(self.graph.outputs)
+        return [
+            slices.windows[slices.writes[at]].whole if slices and at in slices.writes else v
+            for at, v in outputs
+        ]
 
     def __repr__(self) -> str:
         return f"Update({len(self.graph.nodes)} nodes)"

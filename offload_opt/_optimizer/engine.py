@@ -112,6 +112,7 @@ class Engine:
             traced.update({_STATE: on_host}, {1: ends_on_host}, strategy, like),
             kept=frozenset(() if applying else traced.inputs[_PARAMS].arrays),
             weights=self._weights(traced, params),
+            gradients=frozenset(traced.inputs[_GRADS].arrays),
             sums={} if applying else self._sums(traced, params),
             check_shardings=functools.partial(_check_shardings, pairs, traced.inputs),
         )

@@ -24,10 +24,13 @@ class Options:
     device_budget: int | float | None
     wire_dtype: Any
     master_dtype: Any
+    gradients: str = "device"
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
             raise ValueError(f'Unknown mode={self.mode!r}. Use "host", "stream" or "auto".')
+        if self.gradients not in ("device", "host"):
+            raise ValueError(f'Unknown gradients={self.gradients!r}. Use "device" or "host".')
         _require_count("min_size", self.min_size, numbers.Integral, "a whole number of elements")
         if self.device_budget is not None:
             _require_count("device_budget", self.device_budget, numbers.Real, "a number of bytes")
@@ -51,7 +54,8 @@ class Options:
             return rates.balance(work, rates.current())
 
         choose = balance if self.mode == "auto" else self.mode == "stream"
-        return Strategy(choose_streamed=choose, wire_dtype=self.wire_dtype)
+        parks_from = max(self.min_size, 1) if self.gradients == "host" else None
+        return Strategy(choose_streamed=choose, wire_dtype=self.wire_dtype, parks_from=parks_from)
 
 
 def _require_count(name: str, value: Any, kind: type, meaning: str) -> None:

@@ -49,6 +49,7 @@ def offload(
     device_budget: float | None = None,
     wire_dtype: Any = None,
     master_dtype: Any = None,
+    gradients: str = "device",
 ) -> OffloadedTransformation:
     """Keeps the state of `inner` in `pinned_host` memory.
 
@@ -68,6 +69,8 @@ def offload(
       wire_dtype: the type in which gradients and updates cross the link.
       master_dtype: keep master weights of this type for narrower parameters. The state becomes
         a named pair, `inner` and `master`.
+      gradients: where gradients wait if the update needs all of them first, as clipping by global
+        norm does: on the `"device"`, or in `"host"` memory. The results are the same.
 
     Example:
       >>> tx, params = offload_opt.offload(optax.adamw(1e-3)), {"w": jnp.ones((256, 256))}
@@ -77,7 +80,7 @@ def offload(
     """
     checks.require_optimizer(inner, "offload")
     options = Options(
-        mode, min_size, select, state_sharding, device_budget, wire_dtype, master_dtype
+        mode, min_size, select, state_sharding, device_budget, wire_dtype, master_dtype, gradients
     )
     optimizer = accumulation.with_cheap_micro_steps(inner)
     if isinstance(optimizer, optax.GradientTransformation):

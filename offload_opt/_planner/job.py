@@ -126,7 +126,7 @@ def estimate(job: Job, strategy: str) -> Estimate:
 
 def _options_for(options: Options, strategy: str) -> Options:
     if strategy == "resident":
-        return dataclasses.replace(options, select=False, wire_dtype=None)
+        return dataclasses.replace(options, select=False, wire_dtype=None, gradients="device")
     return dataclasses.replace(
         options, mode=strategy, wire_dtype=options.wire_dtype if strategy == "host" else None
     )

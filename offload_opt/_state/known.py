@@ -1,17 +1,15 @@
 """What can be known of an array's sharding, even while it is being traced."""
 
-import jax
 from jax.sharding import Sharding
 
 from offload_opt import _compat
-from offload_opt._backends import hints
 from offload_opt._compat import Array
 from offload_opt._compiler.trace import sharded_as_p
 
 
 def sharded_as(x: Array, sharding: Sharding | None) -> Array:
-    """The tracer `x`, with a note in its jaxpr of a sharding that its type would hide."""
-    if sharding is None or not hints.has_hidden_sharding(jax.typeof(x)):
+    """The tracer `x`, with a note in its jaxpr of its sharding, which a type may hide."""
+    if sharding is None or sharding.num_devices == 1:
         return x
     return sharded_as_p.bind(x, count=1, sharding=sharding)[0]
 

@@ -11,7 +11,17 @@ import jax
 from jax.extend import xla
 
 from offload_opt import _compat
-from offload_opt._backends.xla_pass import buffers, in_place, loops, proto, signature, threads
+from offload_opt._backends.xla_pass import (
+    buffers,
+    in_place,
+    loops,
+    overlap,
+    proto,
+    signature,
+    slice_code,
+    slice_writes,
+    threads,
+)
 from offload_opt._backends.xla_pass.proto import Message
 
 VARIABLE = "OFFLOAD_OPT_XLA_PASS"
@@ -77,7 +87,9 @@ def _rewrite(edit: Callable[[Message], bool], serialized: bytes) -> bytes | None
 
 def _before_scheduling(module: Message) -> bool:
     if in_place.is_announced(module):
-        in_place.apply(module, loops.merge(module))
+        in_place.declare(module)
+        if not slice_code.rebuild(module, in_place.pairs(module)):
+            in_place.apply(module, loops.merge(module))
         threads.partition(module, cores())
         return True
     # A TPU's own program is scheduled already. Its host code comes later, in modules of its own.
@@ -90,6 +102,12 @@ def _before_scheduling(module: Message) -> bool:
     return threads.partition(module, cores())
 
 
+def _after_scheduling(module: Message) -> bool:
+    return any(
+        [slice_writes.move_into_calls(module), overlap.reorder(module), in_place.announce(module)]
+    )
+
+
 def cores() -> int:
     return len(_compat.usable_cores())
 
@@ -97,6 +115,6 @@ def cores() -> int:
 HOST_CODE_ONLY: Sequence[Stage] = ((xla.PipelineStage.PRE_SCHEDULER, _before_scheduling),)
 # On a GPU the earlier stage is unsafe without the later one, so it is registered last.
 WHOLE_PROGRAM: Sequence[Stage] = (
-    (xla.PipelineStage.POST_SCHEDULER, in_place.announce),
+    (xla.PipelineStage.POST_SCHEDULER, _after_scheduling),
     *HOST_CODE_ONLY,
 )

@@ -26,11 +26,11 @@ def announce(module: Message) -> bool:
             continue
         wrapper = computations[start.called_computation_ids[0]]
         call = proto.root(wrapper)
-        if call.custom_call_target == "HostExecute" and (pairs := "".join(_host_pairs(start))):
+        if call.custom_call_target == "HostExecute" and (found := "".join(_host_pairs(start))):
             code = computations[call.called_computation_ids[0]]
             if calls[wrapper.id] > 1 or calls[code.id] > 1:
                 raise RuntimeError(f"{start.name} shares its code with another host call")
-            code.name += f".{proto.MARK}{pairs}"
+            code.name += f".{proto.MARK}{found}"
             changed = True
     return changed
 
@@ -48,14 +48,26 @@ def is_announced(module: Message) -> bool:
     return bool(_PAIR.search(module.name))
 
 
+def pairs(module: Message) -> dict[int, int]:
+    """For some results of host code, the parameter that each overwrites."""
+    return {int(result): int(parameter) for result, parameter in _PAIR.findall(module.name)}
+
+
+def declare(module: Message) -> None:
+    if module.HasField("schedule"):
+        raise RuntimeError(f"{module.name} is scheduled, and can no longer be updated in place")
+    for result, parameter in pairs(module).items():
+        module.input_output_alias.entries.add(
+            output_shape_index=[result], parameter_number=parameter, kind=_MUST_ALIAS
+        )
+
+
 def apply(module: Message, loops: Container[int]) -> None:
-    """Declares the announced pairs. `loops` read each operand only at the index that they write.
+    """Makes the declared pairs safe. `loops` read each operand only at the index that they write.
 
     XLA has already decided on copies. So a result goes straight over its operand only if one of
     `loops` makes it and nothing else reads that operand. Others are copied there at the end.
     """
-    if module.HasField("schedule"):
-        raise RuntimeError(f"{module.name} is scheduled, and can no longer be updated in place")
     main = proto.entry(module)
     ids = proto.unused_ids(main)
     root = _tuple_root(main, ids)
@@ -65,10 +77,7 @@ def apply(module: Message, loops: Container[int]) -> None:
         for operand in map(work.__getitem__, instruction.operand_ids):
             if operand.opcode == "parameter":
                 readers[operand.parameter_number].add(instruction.id)
-    for result, parameter in (map(int, pair) for pair in _PAIR.findall(module.name)):
-        module.input_output_alias.entries.add(
-            output_shape_index=[result], parameter_number=parameter, kind=_MUST_ALIAS
-        )
+    for result, parameter in pairs(module).items():
         made = work[root.operand_ids[result]]
         maker = made.operand_ids[0] if made.opcode == "get-tuple-element" else made.id
         if not (maker in loops and readers[parameter] <= {maker}):

@@ -14,6 +14,12 @@ MARK = "offload_opt_pass"
 """The frontend attribute on our host work, and on barriers whose buffer may be reused."""
 OVERWRITE_MARK = f"{MARK}_overwrite"
 """The one on a loop that only copies new state over old."""
+SLICES_MARK = f"{MARK}_slices"
+"""On a host call whose results are slices of host arrays."""
+OVERLAP_MARK = f"{MARK}_overlap"
+"""On a host call, or on a barrier before a copy, that should start early and end late."""
+VERSION_MARK = f"{MARK}_version"
+"""Only puts the pass's version into a program."""
 TUPLE = 13
 """The `element_type` of a tuple."""
 _HOST_SPACE = 5
@@ -56,6 +62,7 @@ _SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
         "parameter_number": (9, "int64"),
         "fusion_kind": (11, "string"),
         "tuple_index": (13, "int64"),
+        "dynamic_slice_sizes": (20, "*int64"),
         "custom_call_target": (28, "string"),
         "dot_dimension_numbers": (30, "Dot"),
         "id": (35, "int64"),
@@ -82,7 +89,7 @@ _SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
     "Literal": {"s32s": (4, "*int64")},
     "Dot": {"lhs_contracting_dimensions": (1, "*int64")},
     "Attributes": {"entries": (1, "*Entry")},
-    "Entry": {"key": (1, "string")},
+    "Entry": {"key": (1, "string"), "value": (2, "string")},
     "Aliasing": {"output_shape_index": (1, "*int64"), "operand_index": (2, "int64")},
 }
 
@@ -111,7 +118,11 @@ Module = _module_class()
 
 
 def is_marked(instruction: Message, mark: str = MARK) -> bool:
-    return any(entry.key == mark for entry in instruction.frontend_attributes.entries)
+    return mark_of(instruction, mark) is not None
+
+
+def mark_of(instruction: Message, mark: str) -> str | None:
+    return next((x.value for x in instruction.frontend_attributes.entries if x.key == mark), None)
 
 
 def is_on_host(shape: Message, index: Sequence[int]) -> bool:

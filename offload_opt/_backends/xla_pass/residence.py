@@ -55,6 +55,8 @@ class Residence:
                 return all(self.begins_on_host(self.instructions[x], index) for x in roots)
             case "parameter" if self.parent[value.id].id == self.entry:
                 return proto.is_on_host(self.signature.parameters[value.parameter_number], index)
+            case "parameter" if self._loop_of(value):
+                return self.begins_on_host(self.operand(self._loop_of(value)), index)
             case "parameter":
                 branch = self.parent[value.id].id
                 return all(
@@ -67,6 +69,17 @@ class Residence:
                     for caller in self.callers[branch]
                 )
         return value.custom_call_target == "MoveToHost"
+
+    def _loop_of(self, value: Message) -> Message:
+        """The loop in whose body `value` is, or None. JAX keeps a carry in one memory."""
+        body = self.parent[value.id].id
+        callers = self.callers[body]
+        is_body = (
+            len(callers) == 1
+            and callers[0].opcode == "while"
+            and callers[0].called_computation_ids[0] == body
+        )
+        return callers[0] if is_body else None
 
     def _fills_in(self, loop: Message, index: Index) -> bool:
         """Whether each turn only writes a slice from the device into this part of the carry."""
@@ -93,7 +106,8 @@ class Residence:
             yield proto.is_on_host(self.signature.result, index)
         elif value.id == parent.root_id:
             for caller in self.callers[parent.id]:
-                yield from self._ends(caller, index) if caller.opcode == "conditional" else [False]
+                passes_on = caller.opcode == "conditional" or self._loop_of(value)
+                yield from self._ends(caller, index) if passes_on else [False]
         for element in self.elements[value.id, index[0]] if index else ():
             yield from self._ends(element, index[1:])
         for user, position in self.uses[value.id]:

@@ -32,9 +32,11 @@ def _written(body: Message) -> Sequence[int]:
     """The shape that a loop runs over, or none if it is not one that we know."""
     steps = {step.id: step for step in body.instructions}
     written = steps[body.root_id]
-    if written.opcode in ("tuple", "dynamic-update-slice"):
-        written = steps[written.operand_ids[written.opcode != "tuple"]]
-    elif written.opcode not in loops.ELEMENTWISE:
+    if is_merged := written.opcode == "tuple":
+        written = steps[written.operand_ids[0]]
+    if written.opcode == "dynamic-update-slice":
+        written = steps[written.operand_ids[1]]
+    elif not is_merged and written.opcode not in loops.ELEMENTWISE:
         return ()
     return written.shape.dimensions if loops.is_row_major(written.shape) else ()
 

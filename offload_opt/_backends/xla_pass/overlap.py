@@ -1,0 +1,127 @@
+"""Reorders a GPU's schedule so that marked transfers start early and end late.
+
+The thread that launches kernels blocks at the end of a transfer, so only work between its start
+and its end overlaps it. XLA's scheduler leaves about one matmul there. Barriers in the program
+bound how many transfers are in flight; this only follows them. See `test_every_matmul_of_a_layer`.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from offload_opt._backends.xla_pass import editing, proto
+from offload_opt._backends.xla_pass.proto import Message
+
+
+def reorder(module: Message) -> bool:
+    """Edits `module`, and says whether it changed."""
+    sequences, changed = editing.sequences(module), False
+    computations = {c.id: c for c in module.computations}
+    for computation in module.computations:
+        instructions = {i.id: i for i in computation.instructions}
+        if computation.id not in sequences:
+            continue
+        order = list(sequences[computation.id])
+        ranks = {x: _rank(instructions[x], instructions) for x in order}
+        starts = sorted((x for x in order if ranks[x] is not None), key=lambda x: ranks[x] or 0)
+        if starts:
+            slow = {x for x in order if _is_slow(instructions[x], computations)}
+            sequences[computation.id][:] = _Scheduler(instructions, order, starts, slow).run()
+            changed = True
+    return changed
+
+
+def _rank(start: Message, instructions: Mapping[int, Message]) -> int | None:
+    """None unless this starts a marked transfer."""
+    if start.opcode not in ("async-start", "copy-start"):
+        return None
+    marked = [start]
+    for operand in map(instructions.__getitem__, start.operand_ids):
+        while operand.opcode in ("bitcast", "copy"):
+            operand = instructions[operand.operand_ids[0]]
+        marked += [operand] * (operand.opcode == "opt-barrier")
+    ranks = (proto.mark_of(instruction, proto.OVERLAP_MARK) for instruction in marked)
+    return next((int(rank) for rank in ranks if rank), None)
+
+
+def _is_slow(instruction: Message, computations: Mapping[int, Message]) -> bool:
+    """Matmuls, library calls and loops: the work that can hide a transfer."""
+    if instruction.opcode == "fusion":
+        inside = computations[instruction.called_computation_ids[0]].instructions
+        return any(_is_slow(step, computations) for step in inside)
+    is_library = instruction.custom_call_target.startswith(("__cublas", "__cudnn"))
+    return is_library or instruction.opcode in ("dot", "convolution", "while")
+
+
+class _Scheduler:
+    """Keeps XLA's order for all else, which it chose to save memory."""
+
+    def __init__(
+        self,
+        instructions: Mapping[int, Message],
+        order: Sequence[int],
+        starts: Sequence[int],
+        slow: set[int],
+    ) -> None:
+        self.instructions, self.order, self.slow = instructions, order, slow
+        self.place = {this: at for at, this in enumerate(order)}
+        done = {i.operand_ids[0]: i.id for i in instructions.values() if i.opcode.endswith("-done")}
+        self.done = {start: done[start] for start in starts}
+        self.needs = {
+            x: editing.upstream(editing.sources(instructions[x]), instructions) for x in starts
+        }
+        self.waiting = list(starts)
+        self.running: list[int] = []
+        self.result: dict[int, None] = {}
+
+    def run(self) -> list[int]:
+        ends = set(self.done.values())
+        rest = [x for x in self.order if x not in self.done and x not in ends]
+        while rest or self.running or self.waiting:
+            self._start_what_is_near(ends)
+            rest = [x for x in rest if x not in self.result]
+            ready = next((x for x in rest if self._is_ready(x)), None)
+            blocking = next(filter(self._blocks_a_start, self.running), None)
+            if self.running and (ready is None or (blocking is not None and self._is_overdue())):
+                ending = self.running[0] if blocking is None else blocking
+                self.running.remove(ending)
+                self._add(self.done[ending])
+            elif ready is not None:
+                self.result[ready] = None
+            elif self.waiting:
+                self._add(self.waiting[0])
+        return list(self.result)
+
+    def _is_ready(self, this: int) -> bool:
+        return all(x in self.result for x in editing.sources(self.instructions[this]))
+
+    def _start_what_is_near(self, ends: set[int]) -> None:
+        """Starts each transfer that needs no slow work, and the end of no other."""
+        for start in list(self.waiting):
+            needs = self.needs[start]
+            needs.difference_update([x for x in needs if x in self.result])
+            if (
+                needs.isdisjoint(self.slow)
+                and needs.isdisjoint(ends)
+                and needs.isdisjoint(self.waiting)
+            ):
+                self._add(start)
+
+    def _add(self, this: int) -> None:
+        """Schedules `this`, with whatever it still needs."""
+        if this in self.result:
+            return
+        missing = editing.upstream([this], self.instructions) - self.result.keys()
+        for x in sorted(missing, key=self.place.__getitem__):
+            self.result[x] = None
+            if x in self.done:
+                self.waiting.remove(x)
+                self.running.append(x)
+
+    def _blocks_a_start(self, running: int) -> bool:
+        blocked = (self.needs[x] for x in self.waiting if self.done[running] in self.needs[x])
+        return any(needs.isdisjoint(self.slow) for needs in blocked)
+
+    def _is_overdue(self) -> bool:
+        """Whether the next transfer to end has had its share of the slow work."""
+        ended = sum(x in self.result for x in self.done.values())
+        passed = sum(x in self.result for x in self.slow)
+        return passed * len(self.done) >= (ended + 1) * len(self.slow)

@@ -1,0 +1,277 @@
+"""Stages a backward scan together with the updates of its layers.
+
+The loop is rotated: each turn updates the layer whose gradients the last turn made, while the
+device computes the next layer's. So the first layer's backward pass comes before the loop, and
+the last layer's update after it.
+"""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from offload_opt._backends import hints
+from offload_opt._compat import DEVICE, HOST, Array
+from offload_opt._compiler import control_flow, flat_step, pieces, replay, slicing, trace
+from offload_opt._compiler.flat_step import FlatStep
+from offload_opt._compiler.graph import Node, Value
+from offload_opt._compiler.layers import Layered, Layers, stacked_results
+from offload_opt._compiler.update import Ports, Slices, Update, Window
+
+Arrays = dict[Value, Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Carry:
+    users: list[Array]
+    """The scan's own carry."""
+    pending: list[Array]
+    """The last layer's gradients."""
+    stacks: list[Array]
+    """What is written a layer at a time."""
+    totals: list[Array]
+
+
+class LayerLoop:
+    def __init__(self, flat: FlatStep, layers: Layers, wanted: Collection[Value]) -> None:
+        """`wanted` is what is read after the loop."""
+        self.flat, self.layers, self.scan, self.cuts = flat, layers, layers.scan, layers.cuts
+        self.count: int = self.scan.eqn.params["length"]
+        self.seeds = stacked_results(self.scan)
+        axes = dict.fromkeys(self.seeds, 0) | {x.outputs[0]: self.cuts[x].output for x in self.cuts}
+        made = [*self.seeds, *(x.outputs[0] for x in self.cuts if x in layers.sunk)]
+        self.stacks = {v: axis for v in made if v in wanted and (axis := axes[v]) is not None}
+        self.totals = [
+            x for x in self.cuts if self.cuts[x].output is None and x.outputs[0] in wanted
+        ]
+        self.made: set[Layered] = {(v, axis) for v, axis in axes.items() if axis is not None}
+        reads = {
+            pair for x, cut in self.cuts.items() for pair in zip(x.inputs, cut.inputs, strict=True)
+        }
+        self.pending = [v for v in self.seeds if (v, 0) in reads or v in layers.parked]
+
+        def suits(result: Value, old: Value) -> bool:
+            ways = {axis for value, axis in reads if value is old}
+            is_free = old not in wanted and old not in axes and old.constant is None
+            return is_free and ways == {self.stacks[result]} and result not in layers.parked
+
+        self.buffers = pieces.ancestors_to_overwrite(list(self.cuts), list(self.stacks), suits)
+        """For each stack, the array that it replaces layer by layer."""
+        read = (
+            v
+            for x, cut in self.cuts.items()
+            for v, axis in zip(x.inputs, cut.inputs, strict=True)
+            if (v, axis) not in self.made
+        )
+        self.inputs = [v for v in dict.fromkeys([*self.scan.inputs, *read]) if not v.literal]
+        self.outputs = [
+            *self.scan.outputs[: -len(self.seeds)],
+            *self.stacks,
+            *(x.outputs[0] for x in self.totals),
+        ]
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        given = dict(zip(self.inputs, arrays, strict=True))
+        backwards, last = self.scan.eqn.params["reverse"], self.count - 1
+
+        def layer(turn: Array) -> Array:
+            return last - turn if backwards else turn
+
+        def take_turn(state: tuple[Array, _Carry]) -> tuple[Array, _Carry]:
+            turn, old = state
+            new = self._backward(given, old, layer(turn + 1))
+            return turn + 1, self._update(given, new, old.pending, layer(turn))
+
+        carried = control_flow.carry_positions(self.scan)
+        carry = _Carry(
+            [jnp.asarray(replay.read(given, self.scan.inputs[at])) for at in carried],
+            [],
+            [given[old] if old else self._blank(new) for new, old in self.buffers.items()],
+            list(map(slicing.no_parts, self.totals)),
+        )
+        # A constant index would make XLA move the slicing out of the host call.
+        first, final = (hints.computed(jnp.int32(layer(turn))) for turn in (0, last))  # pyright: ignore
+        carry = self._backward(given, carry, first)
+        _, carry = lax.while_loop(
+            lambda state: state[0] < last, take_turn, (control_flow.counter(last), carry)
+        )
+        carry = self._update(given, carry, carry.pending, final)
+        totals = (
+            x.astype(node.outputs[0].aval.dtype)
+            for x, node in zip(carry.totals, self.totals, strict=True)
+        )
+        return [*carry.users, *carry.stacks, *totals]
+
+    def _blank(self, value: Value) -> Array:
+        # XLA allocates it in host memory, and fills in nothing, once it sees slices sent there.
+        return hints.retag(slicing.blank(value.aval), HOST if self._is_on_host(value) else DEVICE)
+
+    def _is_on_host(self, value: Value) -> bool:
+        return value.host_typed or value in self.layers.parked
+
+    def _current(self, given: Arrays, carry: _Carry) -> Arrays:
+        """An array that is being replaced still has its old values in the layers yet to come."""
+        pairs = zip(self.buffers.values(), carry.stacks, strict=True)
+        return given | {old: x for old, x in pairs if old}
+
+    def _backward(self, given: Arrays, carry: _Carry, index: Array) -> _Carry:
+        """The user's own body, for one layer."""
+        scan, carried = self.scan, control_flow.carry_positions(self.scan)
+        in_step = {old for new, old in self.buffers.items() if self.stacks[new] == 0}
+        current = self._current(given, carry)
+        stacks = (current[v] if v in in_step else given[v] for v in scan.inputs[carried.stop :])
+        operands = [
+            *(replay.read(given, value) for value in scan.inputs[: carried.start]),
+            *carry.users,
+            *(lax.squeeze(slicing.read(x, index, 0, self.count), [0]) for x in stacks),
+        ]
+        with replay.context(scan):
+            results = list(map(jnp.asarray, replay.run_graph(scan.bodies[0], operands, host=False)))
+        slices = {v: x[None] for v, x in zip(self.seeds, results[len(carried) :], strict=True)}
+        stacks = [
+            slicing.write(x, slices[v], index, 0)
+            if v in slices and v not in self.layers.parked
+            else x
+            for v, x in zip(self.stacks, carry.stacks, strict=True)
+        ]
+        return _Carry(
+            results[: len(carried)], [slices[v] for v in self.pending], stacks, carry.totals
+        )
+
+    def _update(
+        self, given: Arrays, carry: _Carry, gradients: Sequence[Array], index: Array
+    ) -> _Carry:
+        """The updates, and any other work on the gradients, for one layer."""
+        wholes = self._current(given, carry)
+        stacks = dict(zip(self.stacks, carry.stacks, strict=True))
+        # In a buffer of its own, or the next layer's gradient would have to wait for this one's.
+        known = {
+            v: hints.opaque(hints.distinct(x))[0]
+            for v, x in zip(self.pending, gradients, strict=True)
+        }
+        runs = list(flat_step.runs(self.flat, list(self.cuts)))
+        unwritten = {v for v in self.stacks if v not in self.seeds or v in self.layers.parked}
+        for at, (marker, nodes) in enumerate(runs):
+            later = {value for _, rest in runs[at + 1 :] for node in rest for value in node.inputs}
+            later |= {x.outputs[0] for x in self.totals} | {
+                v for v in unwritten if not v.host_typed
+            }
+            if marker is None:
+                self._run(nodes, known, wholes, index)
+            else:
+                unwritten -= self._call(marker, nodes, later, known, wholes, stacks, index)
+        for value in filter(unwritten.__contains__, self.stacks):
+            x = known[value]
+            if value in self.layers.parked:
+                x = jax.device_put(hints.overlapped(x, 0), HOST)
+            stacks[value] = slicing.write(stacks[value], x, index, self.stacks[value])
+        totals = [
+            slicing.combine(x, total, known[x.outputs[0]])
+            for x, total in zip(self.totals, carry.totals, strict=True)
+        ]
+        return _Carry(carry.users, carry.pending, list(stacks.values()), totals)
+
+    def _run(
+        self, nodes: Sequence[Node], known: Arrays, wholes: Mapping[Value, Array], index: Array
+    ) -> None:
+        def operand(value: Value, axis: int | None) -> Array:
+            if axis is None:
+                return replay.read(wholes, value)
+            return (
+                known[value]
+                if (value, axis) in self.made
+                else slicing.read(wholes[value], index, axis, self.count)
+            )
+
+        for node in nodes:
+            operands = list(map(operand, node.inputs, self.cuts[node].inputs))
+            known[node.outputs[0]] = slicing.run(node, self.cuts[node], operands, index, self.count)
+
+    def _call(
+        self,
+        marker: Node,
+        nodes: Sequence[Node],
+        later: set[Value],
+        known: Arrays,
+        wholes: Arrays,
+        stacks: Arrays,
+        index: Array,
+    ) -> set[Value]:
+        """Stages a marker for one layer of `nodes`. Returns the stacks that it has written."""
+        made = [node.outputs[0] for node in nodes]
+        pairs = (
+            pair for node in nodes for pair in zip(node.inputs, self.cuts[node].inputs, strict=True)
+        )
+        reads = [
+            (v, axis)
+            for v, axis in dict.fromkeys(pairs)
+            if not v.literal and (v not in made or (v, axis) not in self.made)
+        ]
+        written = [value for value in made if value.host_typed and value in self.stacks]
+        results = [value for value in made if value in later]
+        targets = {value: (self.buffers[value] or value, self.stacks[value]) for value in written}
+        reads += [pair for pair in targets.values() if pair not in reads]
+        arrays = wholes | {value: stacks[value] for value in written if not self.buffers[value]}
+
+        def is_window(value: Value, axis: int | None) -> bool:
+            return (
+                axis is not None and value.host_typed and (value not in known or value in written)
+            )
+
+        def operand(value: Value, axis: int | None) -> Array:
+            if axis is None or is_window(value, axis):
+                return replay.read(arrays, value)
+            return (
+                known[value]
+                if (value, axis) in self.made
+                else slicing.read(arrays[value], index, axis, self.count)
+            )
+
+        def body(index: Array, *xs: Array) -> list[Array]:
+            inner = dict(zip(reads, xs, strict=True))
+            for node in nodes:
+                cut, result = self.cuts[node], node.outputs[0]
+                operands = [
+                    inner.get(pair, pair[0].constant)
+                    for pair in zip(node.inputs, cut.inputs, strict=True)
+                ]
+                inner[result, cut.output] = slicing.run(node, cut, operands, index, self.count)
+            last = {value: x for (value, _), x in inner.items()}
+            return [
+                last[value]
+                if value in results and value not in written
+                else inner[value, self.stacks[value]]
+                for value in written + results
+            ]
+
+        graph = trace.trace(
+            body, [index, *(slicing.sliced(v, axis, self.count) for v, axis in reads)]
+        )
+        inner = dict(zip(reads, graph.inputs[1:], strict=True))
+        windows = {
+            inner[v, axis]: Window(Value(v.aval), axis or 0)
+            for v, axis in reads
+            if is_window(v, axis)
+        }
+        assert marker.update is not None
+        update = Update(
+            graph,
+            Ports(
+                [False, *(value in windows for value in inner.values())],
+                [True] * len(written) + [False] * len(results),
+            ),
+            marker.update.strategy,
+            weights=frozenset(x for (value, _), x in inner.items() if value in self.flat.weights),
+            slices=Slices(
+                graph.inputs[0], windows, {at: inner[targets[v]] for at, v in enumerate(written)}
+            ),
+            overlapped=True,
+        )
+        operands = [index, *(operand(*pair) for pair in reads)]
+        outputs = replay.bind(dataclasses.replace(marker, update=update), operands)
+        stacks.update(zip(written, outputs, strict=False))
+        known.update(zip(results, outputs[len(written) :], strict=True))
+        return set(written)
