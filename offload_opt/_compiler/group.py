@@ -86,7 +86,7 @@ class _Grouper:
         parts: dict[Task, tuple[list[Node], list[Node], list[Node]]] = {}
         for task in tasks:
             if task.lane >= 0 and self.sizes.get(task, 0) > self._capacity(task.nodes):
-                runs = loop_plan.divide(self.placed, task.nodes)
+                runs = pieces.elementwise_runs(task.nodes, self.placed.results(task.nodes))
                 moving = [at for at, run in enumerate(runs) if self.placed.uses_link(run)]
                 if len(moving) == 1 and rules.is_array_elementwise(runs[at := moving[0]][0]):
                     parts[task] = _joined(runs[:at]), runs[at], _joined(runs[at + 1 :])
@@ -123,12 +123,7 @@ class _Grouper:
         share = size / max(self.total, 1)
         if size <= self._capacity(nodes) or self.placed.update.slices:
             return Group(self._arrange(nodes), results, hosted, 1 if hosted else 2, share)
-        is_new = self.backend.rewrites_steps
-        runs = (
-            loop_plan.divide(self.placed, nodes)
-            if is_new
-            else pieces.elementwise_runs(nodes, results)
-        )
+        runs = pieces.elementwise_runs(nodes, results)
         looped = [self._pieces(run) for run in runs]
         if not any(looped):
             return Group(self._arrange(nodes), results, hosted, share=share)
@@ -143,6 +138,8 @@ class _Grouper:
     def _control(self, node: Node) -> Control:
         placed = self.placed
         ports, strategy = placed.device_control[node], placed.update.strategy
+        if not node.bodies:
+            return Control(node, ports, [])
         if node.name == "cond":
             # The GPU compiler can abort on a loop in a region in a branch. See
             # `test_control_flow_compiles_sharded[loop_in_a_switch]`.

@@ -122,7 +122,11 @@ class LayerLoop:
         scan, carried = self.scan, control_flow.carry_positions(self.scan)
         in_step = {old for new, old in self.buffers.items() if self.stacks[new] == 0}
         current = self._current(given, carry)
-        stacks = (current[v] if v in in_step else given[v] for v in scan.inputs[carried.stop :])
+        # Behind a barrier, or XLA would fuse this read with the update's, and so wait for the host.
+        stacks = (
+            hints.opaque(current[v])[0] if v in in_step else given[v]
+            for v in scan.inputs[carried.stop :]
+        )
         operands = [
             *(replay.read(given, value) for value in scan.inputs[: carried.start]),
             *carry.users,

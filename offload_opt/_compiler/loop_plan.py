@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from jax import lax
 
 from offload_opt._compat import DEVICE, Array, Shape, Type
-from offload_opt._compiler import pieces, replay, rules, trace
-from offload_opt._compiler.graph import Node, Value, ancestors, free_values
+from offload_opt._compiler import pieces, replay, trace
+from offload_opt._compiler.graph import Node, Value, free_values
 from offload_opt._compiler.placement import Placement
 from offload_opt._compiler.schedule import Loop, Schedule
 from offload_opt._compiler.update import Ports, Slices, Update, Window
@@ -47,37 +47,6 @@ class Run:
             shape[axis] // (self.ways * count),
             *shape[axis + 1 :],
         )
-
-
-def divide(placed: Placement, nodes: list[Node]) -> list[list[Node]]:
-    """`pieces.elementwise_runs`, but work that only feeds a reduction follows its run.
-
-    The device fuses that into the reduction. In a loop it would have to be stored whole.
-    """
-    divided = []
-    for run in pieces.elementwise_runs(nodes, placed.results(nodes)):
-        if not rules.is_array_elementwise(run[0]):
-            divided.append(run)
-            continue
-        made = {node.outputs[0] for node in run}
-        later: set[Value] = set()
-        for node in run:
-            is_cheap = all(v in later or v in placed.returned or v not in made for v in node.inputs)
-            if is_cheap and not placed.uses_link([node]) and node.outputs[0] not in placed.returned:
-                later.add(node.outputs[0])
-
-        members = set(run)
-        needed = [
-            value
-            for value in made
-            if value not in later
-            or not all(x in members or x.name.startswith("reduce_") for x in placed.readers[value])
-        ]
-        inside = set(ancestors(run, needed))
-        divided += filter(
-            None, ([x for x in run if x in inside], [x for x in run if x not in inside])
-        )
-    return divided
 
 
 def find(placed: Placement, nodes: list[Node], wanted: int) -> Run | None:

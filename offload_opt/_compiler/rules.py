@@ -15,7 +15,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 ELEMENTWISE = _names("""
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
+    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
     convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow
     is_finite le log log1p log2 logistic lt max min mul ne neg not or pow pvary reduce_precision
     rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh

@@ -39,7 +39,7 @@ class Region:
 
 @dataclasses.dataclass(frozen=True)
 class Control:
-    """Control flow on the device, with schedules of its own as bodies."""
+    """Control flow on the device, with schedules as bodies. With none, it parks a gradient."""
 
     node: Node
     ports: Ports

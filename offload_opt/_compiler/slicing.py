@@ -25,7 +25,7 @@ _REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
     "reduce_or": lax.bitwise_or,
     "reduce_sum": lax.add,
 }
-_AS_IS = ("name", "reshard", "sharding_constraint")
+_AS_IS = ("bitcast_convert_type", "name", "reshard", "sharding_constraint")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,10 +30,6 @@ def _scramble(bits: Any) -> Any:
     return (bits ^ (bits >> 13)) * np.uint32(0x7FEB352D)
 
 
-def _bits(x: Any) -> Any:
-    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-
-
 def _fingerprint(weights: Any, params: Any) -> jax.Array:
     """Within a leaf, a sum of hashes of elements and positions, so no order of adding matters."""
     leaves = jax.tree.leaves(_map(lambda w, p: None if w is None else p, weights, params))
@@ -42,7 +38,8 @@ def _fingerprint(weights: Any, params: Any) -> jax.Array:
         position = jnp.zeros((), jnp.uint32)
         for axis in range(leaf.ndim):
             position = position * _PRIME + lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)
-        hashes = _scramble(_bits(leaf).astype(jnp.uint32) + _scramble(position + np.uint32(1)))
+        bits = lax.bitcast_convert_type(leaf, jnp.dtype(f"uint{8 * leaf.dtype.itemsize}"))
+        hashes = _scramble(bits.astype(jnp.uint32) + _scramble(position + np.uint32(1)))
         total = total * _PRIME + hashes.sum(dtype=jnp.uint32)
     return total
 
@@ -55,16 +52,20 @@ def _reload(weight: Any, param: Any) -> Any:
     """
     if weight is None:
         return None
-
-    def rounds_to_param(x: Any) -> Any:
-        # Bits, because XLA may skip a rounding that is widened again.
-        return _bits(x.astype(param.dtype)) == _bits(param)
-
-    info, wide = jnp.finfo(param.dtype), param.astype(weight.dtype)
-    rounded = lax.reduce_precision(weight, info.nexp, info.nmant)
+    wide, rounded = param.astype(weight.dtype), _rounded(weight, param.dtype)
     moved = wide + (weight - rounded)
-    is_step = (jnp.abs(wide - rounded) < jnp.abs(wide) / 8) & rounds_to_param(moved)
-    return jnp.where(rounds_to_param(weight), weight, jnp.where(is_step, moved, wide))
+    is_step = (jnp.abs(wide - rounded) < jnp.abs(wide) / 8) & (_rounded(moved, param.dtype) == wide)
+    return jnp.where(rounded == wide, weight, jnp.where(is_step, moved, wide))
+
+
+def _rounded(x: Any, dtype: np.dtype) -> Any:
+    """`x.astype(dtype)`, in the type of `x`. XLA may skip a cast that is widened again."""
+    info = jnp.finfo(dtype)
+    normal = lax.reduce_precision(x, info.nexp, info.nmant)  # It flushes subnormals to zero.
+    if info.nexp == jnp.finfo(x.dtype).nexp:
+        return normal
+    step = float(info.smallest_subnormal)
+    return jnp.where(jnp.abs(x) < float(info.smallest_normal), jnp.round(x / step) * step, normal)
 
 
 def _warn_if_widened(weight: Any, param: Any) -> None:

@@ -5,6 +5,7 @@ and its end overlaps it. XLA's scheduler leaves about one matmul there. Barriers
 bound how many transfers are in flight; this only follows them. See `test_every_matmul_of_a_layer`.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from offload_opt._backends.xla_pass import editing, proto
@@ -26,7 +27,26 @@ def reorder(module: Message) -> bool:
             slow = {x for x in order if _is_slow(instructions[x], computations)}
             sequences[computation.id][:] = _Scheduler(instructions, order, starts, slow).run()
             changed = True
+    if changed:
+        for this, sequence in sequences.items():
+            _forbid_recomputation(computations[this], sequence)
     return changed
+
+
+def _forbid_recomputation(computation: Message, sequence: Sequence[int]) -> None:
+    """XLA counts host arrays that a loop carries against the device, and then recomputes matmuls
+    to save memory that is not short. It leaves alone an instruction with a control dependency.
+
+    See `test_no_matmul_is_recomputed`.
+    """
+    instructions = {i.id: i for i in computation.instructions}
+    kernels = [
+        instructions[x] for x in sequence if instructions[x].opcode in ("custom-call", "fusion")
+    ]
+    for earlier, later in itertools.pairwise(kernels):
+        if earlier.id not in later.control_predecessor_ids:
+            later.control_predecessor_ids.append(earlier.id)
+    proto.sort(computation)
 
 
 def _rank(start: Message, instructions: Mapping[int, Message]) -> int | None:
@@ -68,6 +88,7 @@ class _Scheduler:
         self.needs = {
             x: editing.upstream(editing.sources(instructions[x]), instructions) for x in starts
         }
+        self.slow_loops = {x for x in slow if instructions[x].opcode == "while"}
         self.waiting = list(starts)
         self.running: list[int] = []
         self.result: dict[int, None] = {}
@@ -85,6 +106,8 @@ class _Scheduler:
                 self.running.remove(ending)
                 self._add(self.done[ending])
             elif ready is not None:
+                if self.instructions[ready].opcode == "while":
+                    self._start_before_a_loop(ends)
                 self.result[ready] = None
             elif self.waiting:
                 self._add(self.waiting[0])
@@ -103,6 +126,13 @@ class _Scheduler:
                 and needs.isdisjoint(ends)
                 and needs.isdisjoint(self.waiting)
             ):
+                self._add(start)
+
+    def _start_before_a_loop(self, ends: set[int]) -> None:
+        """A loop hides any transfer, so each that can start first does, whatever work it needs."""
+        for start in list(self.waiting):
+            needs = self.needs[start] - self.result.keys()
+            if needs.isdisjoint(ends) and self.slow_loops.isdisjoint(needs):
                 self._add(start)
 
     def _add(self, this: int) -> None:
