@@ -14,6 +14,7 @@ from jax._src import core as _core
 from jax._src import distributed as _distributed
 from jax._src import effects as _effects
 from jax._src import hardware_utils as _hardware_utils
+from jax._src import source_info_util as _source_info_util
 from jax._src import util as _util
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import partial_eval as _partial_eval
@@ -84,6 +85,11 @@ def is_plain(jaxpr: Jaxpr) -> bool:
 def is_transforming() -> bool:
     """Whether any of JAX's transformations encloses the caller."""
     return not _core.trace_state_clean()
+
+
+def frames(traceback: Any) -> list[Any]:
+    """An equation's Python frames outside JAX, innermost first."""
+    return list(_source_info_util.user_frames(traceback))
 
 
 def usable_cores() -> set[int]:

@@ -151,11 +151,11 @@ class LayerLoop:
         """The updates, and any other work on the gradients, for one layer."""
         wholes = self._current(given, carry)
         stacks = dict(zip(self.stacks, carry.stacks, strict=True))
-        # In a buffer of its own, or the next layer's gradient would have to wait for this one's.
-        known = {
-            v: hints.opaque(hints.distinct(x))[0]
-            for v, x in zip(self.pending, gradients, strict=True)
-        }
+        # In a buffer of its own, or the next layer's gradient would wait for the host to read this.
+        markers = {self.flat.owner[x].update for x in self.cuts if x in self.flat.owner}
+        if not all(update and update.strategy.choose_streamed is True for update in markers):
+            gradients = [hints.opaque(hints.distinct(x))[0] for x in gradients]
+        known = dict(zip(self.pending, gradients, strict=True))
         runs = list(flat_step.runs(self.flat, list(self.cuts)))
         unwritten = {v for v in self.stacks if v not in self.seeds or v in self.layers.parked}
         for at, (marker, nodes) in enumerate(runs):

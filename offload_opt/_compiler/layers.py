@@ -22,6 +22,9 @@ class Obstacle:
     gradient: Value
     node: Node
     reason: str
+    parked: bool = False
+    marker: Node | None = None
+    """The update that holds `node`, whose own traceback may end there."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,12 +90,14 @@ class _Finder:
             waiting = [v for v in waiting if v not in self.flat.results and v not in self.returned]
             parks = set(filter(lambda value: self._can_park(value, members), waiting))
             has_state = any(v.host_typed for v, _ in wholes) or any(v.host_typed for v in made)
-            if obstacle := self._refusal(
+            obstacle = self._refusal(
                 seeds, made, wholes, set(waiting) - parks, has_state or bool(parks)
-            ):
-                obstacles += self._explain(seeds, waiting, members, obstacle)
+            )
+            if obstacle is not None:
+                obstacles += self._explain(seeds, waiting, obstacle)
                 continue
-            obstacles += self._explain(seeds, waiting, members, "")
+            found = self._explain(seeds, waiting, "")
+            obstacles += (dataclasses.replace(x, parked=bool(parks)) for x in found)
             cuts |= helpers | {node: self.cuts[node] for node in nodes}
             parked |= parks
             holds_state |= has_state or bool(parks)
@@ -195,9 +200,7 @@ class _Finder:
             return "its sharding cannot be seen"
         return None
 
-    def _explain(
-        self, seeds: list[Value], waiting: list[Value], members: set[Node], reason: str
-    ) -> list[Obstacle]:
+    def _explain(self, seeds: list[Value], waiting: list[Value], reason: str) -> list[Obstacle]:
         if not any(node in self.flat.owner for node in self._following(seeds)):
             return []
         if reason:
@@ -214,9 +217,16 @@ class _Finder:
             node for node in ancestors(self.nodes, awaited) if not self.late.isdisjoint(node.inputs)
         )
         cause = next((node for node in behind if node.name.startswith(("reduce", "dot"))), None)
-        if cause:
-            return [Obstacle(seeds[0], cause, f"it waits for a {cause.name} over all layers")]
-        return [Obstacle(seeds[0], blocked, f"{blocked.name} does not treat each layer alone")]
+        reason = (
+            f"it waits for a {cause.name} over all layers"
+            if cause
+            else f"{blocked.name} does not treat each layer alone"
+        )
+        return [
+            Obstacle(
+                seeds[0], cause or blocked, reason, marker=self.flat.owner.get(cause or blocked)
+            )
+        ]
 
     def _following(self, seeds: list[Value]) -> Iterator[Node]:
         """The nodes that read `seeds`, or what the loop could make of them."""

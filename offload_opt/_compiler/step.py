@@ -39,10 +39,16 @@ def _holds_marker(eqn: Any) -> bool:
     return eqn.primitive is marker.update_p or any(map(has_markers, jaxprs_in_params(eqn.params)))
 
 
-def compile_step(jaxpr: Jaxpr, shardings: Sequence[Any], backend: Backend) -> Program:
-    graph = trace.graph_of(jaxpr, deep=backend.rewrites_steps)
+def compile_step(
+    jaxpr: Jaxpr, shardings: Sequence[Any], backend: Backend, *, whole: bool = True
+) -> Program:
+    """Unless `whole`, each update stays as it was traced, as under plain `jax.jit`."""
+    whole &= backend.rewrites_steps
+    graph = trace.graph_of(jaxpr, deep=whole)
     pairs = zip(graph.inputs, shardings, strict=True)
-    return _compile(graph, {v: s.shard_shape(v.shape) for v, s in pairs if s is not None}, backend)
+    return _compile(
+        graph, {v: s.shard_shape(v.shape) for v, s in pairs if s is not None}, backend, whole
+    )
 
 
 def rewrite_step(graph: Graph, shards: Shards) -> tuple[Graph, list[Obstacle]]:
@@ -87,8 +93,8 @@ def _following(node: Node, previous: Node | None) -> Node:
     return dataclasses.replace(node, inputs=node.inputs + earlier, update=update)
 
 
-def _compile(graph: Graph, shards: Shards, backend: Backend) -> Program:
-    graph, notes = rewrite_step(graph, shards) if backend.rewrites_steps else (graph, [])
+def _compile(graph: Graph, shards: Shards, backend: Backend, whole: bool) -> Program:
+    graph, notes = rewrite_step(graph, shards) if whole else (graph, [])
     known, slots = dict(shards), dict[Value, Slot]()
 
     def slots_of(values: Sequence[Value]) -> list[Slot]:
@@ -99,10 +105,12 @@ def _compile(graph: Graph, shards: Shards, backend: Backend) -> Program:
         ends = slots_of(node.inputs), slots_of(node.outputs)
         if _is_open(node):
             steps.append(Nested(*ends, node, [compile_update(_as_called(node, known), backend)]))
-            if backend.rewrites_steps:
+            if whole:
                 known.update(_result_shards(node, known))
         elif node.bodies and _holds_marker(node.eqn):
-            bodies = [_compile(body, given, backend) for body, given in bodies_of(node, known)]
+            bodies = [
+                _compile(body, given, backend, whole) for body, given in bodies_of(node, known)
+            ]
             notes += [note for body in bodies for note in body.notes]
             steps.append(Nested(*ends, node, bodies))
         else:

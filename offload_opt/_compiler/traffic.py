@@ -111,7 +111,7 @@ def _of_callers_node(node: Node, backend: Backend) -> Traffic:
     jaxprs = list(jaxprs_in_params(params))
     if not any(map(step.has_markers, jaxprs)):
         return Traffic()
-    programs = (step.compile_step(x, [None] * len(x.invars), backend) for x in jaxprs)
+    programs = (step.compile_step(x, [None] * len(x.invars), backend, whole=False) for x in jaxprs)
     found = _of_bodies(node, [count(program, backend) for program in programs])
     axes = params.get("newly_manual_axes") or params.get("manual_axes") or ()
     return found.times(math.prod(params["mesh"].shape[axis] for axis in axes))

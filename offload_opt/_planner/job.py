@@ -19,7 +19,7 @@ from offload_opt._optimizer.transform import OffloadedTransformation
 from offload_opt._planner import cost, dump
 from offload_opt._planner.report import Estimate
 from offload_opt._planner.targets import Target, bytes_refused, is_refusal
-from offload_opt._reports.explain import program_of
+from offload_opt._reports.explain import whole_step
 from offload_opt._state.placement import abstract_state
 
 
@@ -67,7 +67,7 @@ def estimate(job: Job, strategy: str) -> Estimate:
     backend = gate.assuming_pass(target.backend)
     with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
         flops = cost.matmul_flops(jax.make_jaxpr(step)(params, state, batch))
-        moved = traffic.count(program_of(step, (params, state, batch), backend), backend)
+        moved = traffic.count(whole_step(step, (params, state, batch), backend), backend)
     on_host = sum(
         capacity.shard_bytes(x)
         for x in jax.tree.leaves(state)

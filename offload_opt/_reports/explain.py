@@ -1,8 +1,14 @@
 """`explain`: what lives where, what runs where, and what a step moves."""
 
+import collections
+import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
+import os
+import pathlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,14 +17,17 @@ from offload_opt import _backends, _compat
 from offload_opt._backends import gate
 from offload_opt._backends.record import Backend
 from offload_opt._compiler import step, traffic
+from offload_opt._compiler.layers import Obstacle
 from offload_opt._compiler.program import Program
 from offload_opt._flat import Flat, label
+from offload_opt._jit.jitted import jit
 from offload_opt._machine import capacity
 from offload_opt._state import checks, known
 from offload_opt._state.placement import abstract_state
-from offload_opt._units import format_bytes, format_table
+from offload_opt._units import format_bytes, format_table, printable
 
 _ROWS = 24
+_LIBRARIES = ("jax", "optax", "flax", "equinox", "offload_opt")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -35,35 +44,94 @@ class Explanation:
         return self._text
 
 
-def explain(tx: Any, params: Any, **extra: Any) -> Explanation:
-    """Describes a step of `tx` on `params`, which may be abstract. Allocates nothing.
+def explain(tx: Any, params: Any, *args: Any, **extra: Any) -> Explanation:
+    """Describes an optimizer's update, or a whole step. Arguments may be abstract.
 
-    `extra` goes to `update`, for optimizers that need a `value` or a `value_fn`.
+    `explain(tx, params, **extra)` passes `extra` to `update`, for optimizers that need a `value`
+    or a `value_fn`. `explain(step, *args, **kwargs)` takes the step's own arguments, and also says
+    which line keeps a scan's gradients from being used a layer at a time.
 
     Example:
       >>> params = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
       >>> offload_opt.explain(offload_opt.offload(optax.adam(1e-3)), params).link_bytes // 1024**2
       8
     """
+    if callable(tx) and not isinstance(tx, type) and (args or hasattr(tx, "trace")):
+        return _explain_step(tx, (params, *args), extra)
     checks.require_optimizer(tx, "explain")
+    if args:
+        raise TypeError("explain(tx, params) takes the rest of update's arguments by keyword.")
     state = Flat.of(abstract_state(tx, params))
-    sizes = {True: 0, False: 0}
-    for leaf in state.arrays:
-        sizes[_on_host(leaf)] += leaf.size * leaf.dtype.itemsize
-    lines = [
-        f"State: {format_bytes(sizes[True])} in pinned_host, {format_bytes(sizes[False])} on the "
-        "device.",
-        _leaf_table(state),
-    ]
-    link = None
     try:
         moved = step_traffic(tx, params, jax.default_backend(), **extra)
     except (TypeError, ValueError) as error:
-        lines.append(f"The step could not be traced: {error}\nPass update's keywords to explain.")
-    else:
-        link = moved.link
-        lines.append(_describe(moved, sum(math.prod(x.shape) for x in Flat.of(params, ()).arrays)))
-    return Explanation(sizes[True], sizes[False], link, "\n\n".join(lines))
+        advice = f"The step could not be traced: {error}\nPass update's keywords to explain."
+        return _explanation("State", "state", state, None, advice)
+    parameters = sum(math.prod(x.shape) for x in Flat.of(params, ()).arrays)
+    amount = f"{moved.link / max(parameters, 1):.1f} bytes a parameter"
+    return _explanation("State", "state", state, moved.link, _describe(moved, amount))
+
+
+def _explain_step(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Explanation:
+    jitted = fn if hasattr(fn, "trace") else jit(fn)
+    backend = gate.assuming_pass(_backends.likely(*map(_compat.type_of, Flat.of(args, ()).arrays)))
+    program = program_of(jitted.trace(*args, **kwargs).jaxpr, backend)
+    moved = traffic.count(program, backend)
+    parts = [_describe(moved, format_bytes(moved.link)), *_obstacles(program.notes)]
+    if not backend.rewrites_steps:
+        parts.append(f"On the {backend.platform} backend, updates do not yet move into a scan.")
+    elif isinstance(jitted, type(jax.jit(abs))):
+        parts.append("Under jax.jit, updates do not move into a scan. Use offload_opt.jit.")
+    return _explanation("Arguments", "args", Flat.of(args, ()), moved.link, "\n\n".join(parts))
+
+
+def _explanation(title: str, root: str, arrays: Flat, link: int | None, step: str) -> Explanation:
+    sizes = {True: 0, False: 0}
+    for leaf in arrays.arrays:
+        sizes[_on_host(leaf)] += leaf.size * leaf.dtype.itemsize
+    on_host, on_device = format_bytes(sizes[True]), format_bytes(sizes[False])
+    heading = f"{title}: {on_host} in pinned_host, {on_device} on the device."
+    return Explanation(
+        sizes[True], sizes[False], link, "\n\n".join([heading, _leaf_table(root, arrays), step])
+    )
+
+
+def _obstacles(notes: Sequence[Obstacle]) -> list[str]:
+    sizes: collections.Counter[str] = collections.Counter()
+    for note in notes:
+        where = "in host memory" if note.parked else "on the device"
+        sizes[f"{where}, because of {_line(note)} where {note.reason}"] += note.gradient.nbytes
+    lines = (
+        f"{format_bytes(size)} of stacked gradients exist whole {printable(why)}."
+        for why, size in sizes.items()
+    )
+    return ["\n".join(lines)] if notes else []
+
+
+def _line(note: Obstacle) -> str:
+    """The innermost line of the user's code, and the library's function that it called."""
+    sources = (node.source or node.eqn.source_info for node in (note.node, note.marker) if node)
+    frames = [frame for source in sources for frame in _compat.frames(source.traceback)]
+    libraries = tuple(
+        str(pathlib.Path(x.__file__ or "").parent) + os.sep
+        for x in map(sys.modules.get, _LIBRARIES)
+        if x
+    )
+    frames = [
+        frame
+        for frame in frames
+        if frame.file_name not in (contextlib.__file__, functools.__file__)
+    ]
+    mine = next((frame for frame in frames if not frame.file_name.startswith(libraries)), None)
+    if mine is None:
+        return "an unknown line"
+    called = (
+        x.function_name
+        for x in frames[: frames.index(mine)]
+        if f"{os.sep}optax{os.sep}transforms" in x.file_name
+    )
+    inner = next((f", in optax's {name.partition('.')[0]}" for name in called), "")
+    return f"{mine.file_name}:{mine.start_line} ({mine.function_name}{inner}),"
 
 
 def step_traffic(
@@ -76,11 +144,11 @@ def step_traffic(
 
     backend = gate.assuming_pass(_backends.named(platform))
     args = params if grads is None else grads, abstract_state(tx, params), params, extra
-    return traffic.count(program_of(update, args, backend), backend)
+    return traffic.count(whole_step(update, args, backend), backend)
 
 
-def program_of(fn: Callable[..., Any], args: Sequence[Any], backend: Backend) -> Program:
-    """`fn`, compiled as `offload_opt.jit` would. The arguments may be abstract."""
+def whole_step(fn: Callable[..., Any], args: Sequence[Any], backend: Backend) -> Program:
+    """`fn`, compiled as `offload_opt.jit` would. Leaves that are not arrays are static."""
     flat = Flat.of(args, ())
     spaces = (_compat.HOST if _on_host(x) else _compat.DEVICE for x in flat.arrays)
     jaxpr = jax.make_jaxpr(lambda *xs: Flat.of(fn(*flat.holding(xs).tree()), ()).arrays)(
@@ -89,17 +157,29 @@ def program_of(fn: Callable[..., Any], args: Sequence[Any], backend: Backend) ->
     return step.compile_step(jaxpr, list(map(known.sharding_of, flat.arrays)), backend)  # pyright: ignore
 
 
+def program_of(traced: Any, backend: Backend) -> Program:
+    """From the jaxpr of either `jit`. Under JAX's, each update is compiled alone."""
+    jaxpr = _compat.open_jaxpr(traced)[0]
+    if whole := next((eqn for eqn in jaxpr.eqns if eqn.primitive is step.step_p), None):
+        return step.compile_step(whole.params["jaxpr"], whole.params["shardings"], backend)
+    return step.compile_step(traced, [None] * len(jaxpr.invars), backend, whole=False)
+
+
 def _on_host(leaf: Any) -> bool:
     return getattr(getattr(leaf, "sharding", None), "memory_kind", None) == _compat.HOST_KIND
 
 
-def _leaf_table(state: Flat) -> str:
-    leaves = sorted(state.items(), key=lambda item: -capacity.shard_bytes(item[1]))
+def _shard_bytes(x: Any) -> int:
+    return capacity.shard_bytes(x) if hasattr(x, "sharding") else x.nbytes
+
+
+def _leaf_table(root: str, arrays: Flat) -> str:
+    leaves = sorted(arrays.items(), key=lambda item: -_shard_bytes(item[1]))
     rows = [("leaf", "type", "memory", "size a device")]
     for path, x in leaves[:_ROWS]:
-        size = format_bytes(capacity.shard_bytes(x))
+        memory = _compat.HOST_KIND if _on_host(x) else _compat.DEVICE_KIND
         rows.append(
-            (label("state", path), f"{x.dtype}{list(x.shape)}", x.sharding.memory_kind, size)
+            (label(root, path), f"{x.dtype}{list(x.shape)}", memory, format_bytes(_shard_bytes(x)))
         )
     rest = [x for _, x in leaves[_ROWS:]]
     more = (
@@ -108,9 +188,9 @@ def _leaf_table(state: Flat) -> str:
     return format_table(rows) + more
 
 
-def _describe(moved: traffic.Traffic, parameters: int) -> str:
+def _describe(moved: traffic.Traffic, amount: str) -> str:
     lines = [
-        f"Each step moves {moved.link / max(parameters, 1):.1f} bytes a parameter: "
+        f"Each step moves {amount}: "
         f"{format_bytes(moved.to_host)} to the host and {format_bytes(moved.to_device)} back."
     ]
     if moved.host_calls:

@@ -1,12 +1,11 @@
 """Optimizers that Hypothesis writes, against plain JAX."""
 
 import functools
-import os
 
 import jax
 import optax
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
@@ -16,6 +15,7 @@ from tests.support import (
     assert_close,
     assert_equal,
     assert_on_host,
+    examples,
     generated,
     optimizers,
     random_tree,
@@ -25,18 +25,6 @@ from tests.support.compiling import assert_sound, both_targets, compile_step
 
 pytestmark = pytest.mark.slow
 modes = st.sampled_from(["host", "stream"])
-
-
-def examples(count):
-    count *= int(os.environ.get("EXAMPLES_FACTOR", "1"))
-    return settings(
-        max_examples=count,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
 
 
 def optimizer(program):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from hypothesis import HealthCheck, Phase, settings
 from jax.sharding import AxisType
 
 import offload_opt
@@ -128,4 +129,16 @@ def as_tpu(monkeypatch):
     """Has the CPU run the programs that a TPU gets."""
     monkeypatch.setitem(
         _backends.KNOWN, "cpu", dataclasses.replace(tpu.BACKEND, platform="cpu", has_link=False)
+    )
+
+
+def examples(count):
+    count *= int(os.environ.get("EXAMPLES_FACTOR", "1"))
+    return settings(
+        max_examples=count,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
     )

@@ -1,0 +1,156 @@
+"""Updates inside the backward scan: their numbers, executed on the CPU, and what `explain` says."""
+
+import dataclasses
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.sharding import NamedSharding
+
+import offload_opt
+from offload_opt import offload
+from tests.support import (
+    HOST,
+    assert_close,
+    assert_equal,
+    assert_on_host,
+    examples,
+    kinds,
+    make_mesh,
+)
+from tests.support.compiling import with_limits
+from tests.support.scanned import OPTIMIZERS, Model, models
+
+pytestmark = pytest.mark.accelerator
+ADAM = OPTIMIZERS["adamw"]
+
+
+def explained(model, tx, params=None):
+    params = model.params() if params is None else params
+    return str(offload_opt.explain(model.step(tx), params, tx.init(params), np.arange(8)))
+
+
+def assert_same_training(model, inner, params=None, **options):
+    tx = offload(inner, min_size=0, **options)
+    got = model.train(tx, params)
+    assert_close(
+        got,
+        model.train(inner, jit=jax.jit),
+        rtol=2e-2 if model.cast else 2e-3,
+        atol=2e-3 if model.cast else 2e-5,
+    )
+    assert_on_host(got[1])
+    return explained(model, tx, params)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"remat": False},
+        {"axis": 1},
+        {"stacks": 2},
+        {"tied": True},
+        {"cast": True},
+        {"through_update": True},
+        {"logs": "norm"},
+        {"logs": "each layer"},
+        {"layers": 2},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("mode", ["host", "stream"])
+def test_no_gradient_exists_whole(changes, mode):
+    assert "exist whole" not in assert_same_training(Model(**changes), ADAM, mode=mode)
+
+
+@pytest.mark.parametrize("gradients", ["device", "host"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_kind_of_optimizer(name, gradients):
+    with with_limits(smallest_group=64, largest_whole_leaf=1024, smallest_piece=512):
+        assert_same_training(Model(logs="norm"), OPTIMIZERS[name], gradients=gradients)
+
+
+@pytest.mark.slow
+@examples(25)
+@given(
+    models,
+    st.sampled_from(sorted(OPTIMIZERS)),
+    st.sampled_from(["host", "stream", "auto"]),
+    st.sampled_from(["device", "host"]),
+    st.sampled_from([None, {"data": 4}, {"data": 2, "model": 2}]),
+)
+def test_generated_models(model, name, mode, gradients, axes):
+    params = model.params()
+    if axes and jax.device_count() >= 4:
+        mesh = make_mesh(**axes)
+        params = jax.tree.map(
+            lambda x: jax.device_put(x, NamedSharding(mesh, model.spec(x, tuple(axes)))), params
+        )
+    with with_limits(smallest_group=64, largest_whole_leaf=1024, smallest_piece=512):
+        assert_same_training(model, OPTIMIZERS[name], params, mode=mode, gradients=gradients)
+
+
+@pytest.mark.parametrize("name", ["adamw", "clipped"])
+@pytest.mark.parametrize("gradients", ["device", "host"])
+@pytest.mark.parametrize("through_update", [False, True])
+def test_master_weights_and_their_fingerprint(name, gradients, through_update):
+    model = Model(dtype="bfloat16", through_update=through_update)
+    tx = offload(OPTIMIZERS[name], min_size=0, master_dtype=jnp.float32, gradients=gradients)
+    params, state, _ = model.train(tx, steps=1)
+    want = model.train(tx, jit=jax.jit, steps=1)[1]
+    assert_close((state.inner, state.master.weights), (want.inner, want.master.weights), 2e-2, 2e-3)
+    assert_equal(params, optax.tree.cast(offload_opt.to_device(state.master.weights), jnp.bfloat16))
+    assert state.master.fingerprint == tx.init(params).master.fingerprint
+
+
+def test_a_gradient_that_is_not_finite_skips_the_step():
+    model, tx = Model(), offload(OPTIMIZERS["if finite"], min_size=0, gradients="host")
+    params, state, _ = model.train(tx)
+    params["stacks"][0]["up"] = params["stacks"][0]["up"].at[1, 0, 0].set(jnp.nan)
+    new_params, new_state, _ = offload_opt.jit(model.step(tx))(params, state, np.arange(8))
+    assert_equal((new_params, new_state.inner_state), (params, state.inner_state))
+
+
+def test_state_on_the_device_comes_back_on_the_host():
+    model, params = Model(), Model().params()
+    step = offload_opt.jit(model.step(offload(ADAM, min_size=0)))
+    got = step(params, ADAM.init(params), np.arange(8))
+    assert HOST in kinds(got[1])
+    assert_close(got, model.step(ADAM)(params, ADAM.init(params), np.arange(8)), 1e-3, 1e-5)
+
+
+def sorts(updates, params):
+    return jax.tree.map(lambda x: jnp.sort(x, axis=0), updates)
+
+
+@pytest.mark.parametrize(
+    ("model", "inner", "reason", "function"),
+    [
+        (Model(), OPTIMIZERS["clipped"], "waits for a reduce_sum over all layers", Model.step),
+        (
+            Model(),
+            optax.chain(optax.stateless(sorts), ADAM),
+            "sort does not treat each layer",
+            sorts,
+        ),
+        (Model(micro_batches=2), ADAM, "a sum over the turns", Model.gradients),
+        (Model(logs="gradients"), ADAM, "the step returns it", Model.loss),
+    ],
+)
+def test_explain_names_the_line_that_keeps_a_gradient_whole(model, inner, reason, function):
+    (line, *_) = (x for x in assert_same_training(model, inner).splitlines() if reason in x)
+    source, first = inspect.getsourcelines(function)
+    places = (f"{inspect.getfile(function)}:{first + at} " for at in range(len(source)))
+    assert any(place in line for place in places)
+
+
+def test_a_sharded_layer_axis_is_left_whole():
+    model, mesh = dataclasses.replace(Model(), layers=4), make_mesh(data=min(4, jax.device_count()))
+    params = jax.device_put(model.params(), NamedSharding(mesh, jax.P("data")))
+    assert ("layer axis is sharded" in assert_same_training(model, ADAM, params)) == (mesh.size > 1)
