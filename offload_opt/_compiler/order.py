@@ -204,7 +204,9 @@ class _Orderer:
         for work in group.work:
             self.add(work)
         beside, self.earlier, self.beside, self.next_inputs = self.beside, [], [], ()
-        if group.results:
+        # The caller's loop may overwrite what control flow returns. XLA would copy it for a wait.
+        is_handed_on = self.update.overlapped and any(isinstance(x, Control) for x in group.work)
+        if group.results and not is_handed_on:
             finished.append(([x for value in group.results for x in self.outcomes(value)], beside))
 
     def outcomes(self, value: Value) -> list[Slot]:
@@ -260,6 +262,10 @@ class _Orderer:
             (self.device[gradient],) = self.hold(
                 "maker", [self.read(gradient, False)], self.earlier
             )
+        if gradient not in self.host and len(gradient.shape) > 1:
+            # A transposed gradient would keep its layout on the host, which a call cannot take.
+            x = self.read(gradient, False)
+            self.device[gradient] = self.apply("row_major", hints.row_major, x)
         self.host[parked] = self.read(gradient, True)
 
     def add_loop(self, loop: Loop) -> None:

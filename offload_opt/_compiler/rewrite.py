@@ -28,7 +28,12 @@ def rewrite(update: Update, backend: Backend) -> Update:
         for node, found in control_ports.find(graph, update.ports).items():
             state.update(itertools.compress(node.outputs, found.outputs))
         pending = [value for value, time in update.ready.items() if time > 0]
-        graph = move_into_branches(graph, state, pending)
+        if backend.rewrites_steps:
+            pairs = zip(graph.outputs, update.ports.outputs, strict=True)
+            finished = {value for value, on_host in pairs if not on_host}
+            graph = widen_in_branches(move_into_branches(graph, state, pending, finished))
+        else:
+            graph = move_into_branches(graph, state, pending)
     update = dataclasses.replace(update, graph=copy_cheap_nodes(graph), strategy=strategy)
     if strategy.parks_from is not None and not backend.rewrites_steps:
         warnings.warn(
@@ -72,16 +77,62 @@ def is_cheap(node: Node) -> bool:
     return rules.is_fill(node)
 
 
-def move_into_branches(graph: Graph, state: Collection[Value], pending: Collection[Value]) -> Graph:
+def widen_in_branches(graph: Graph) -> Graph:
+    """Hands a `cond` its operands narrow. A wide one would exist whole, and cross the link so."""
+    casts = {
+        x.outputs[0]: x for x in graph.nodes if x.name == "convert_element_type" and is_cheap(x)
+    }
+
+    def narrowed(cond: Node) -> Node:
+        found = [casts.get(value) for value in cond.inputs[1:]]
+
+        def extend(body: Graph) -> Graph:
+            inputs, first = list(body.inputs), []
+            for at, cast in enumerate(found):
+                if cast:
+                    inputs[at] = cast.inputs[0].twin()
+                    first.append(cast.rewired([inputs[at]], [body.inputs[at]]))
+            return without_dead_code(Graph(inputs, first + body.nodes, body.outputs))
+
+        operands = [x.inputs[0] if x else v for x, v in zip(found, cond.inputs[1:], strict=True)]
+        bodies = tuple(map(extend, cond.bodies))
+        return dataclasses.replace(cond.rewired([cond.inputs[0], *operands]), bodies=bodies)
+
+    nodes = [
+        narrowed(x)
+        if x.name == "cond" and x.bodies and not casts.keys().isdisjoint(x.inputs[1:])
+        else x
+        for x in graph.nodes
+    ]
+    return (
+        graph
+        if nodes == graph.nodes
+        else without_dead_code(Graph(graph.inputs, nodes, graph.outputs))
+    )
+
+
+def move_into_branches(
+    graph: Graph,
+    state: Collection[Value],
+    pending: Collection[Value],
+    finished: Collection[Value] | None = None,
+) -> Graph:
     """Moves device work that only finishes a `cond`'s results into its branches.
 
     Otherwise a branch must hand over every update before the first one can be applied. Work
     stays outside if it would make the `cond` wait for more of the `pending` inputs.
+    Given the results that end on the device, work on state moves too, such as adding the updates
+    to master weights, up to those `finished` values.
     """
     nodes = list(graph.nodes)
     for cond in [n for n in nodes if n.name == "cond" and n.bodies]:
         if any(value in state for value in cond.inputs):
-            nodes = _grow(cond, nodes, graph.outputs, state, _not_awaited(cond, nodes, pending))
+            fixed = state
+            if finished is not None and not cond.rare:
+                later = {v for x in nodes[nodes.index(cond) + 1 :] for v in x.outputs}
+                fixed = later.intersection(finished)
+                fixed.update(v for v in cond.outputs if v in state and v in graph.outputs)
+            nodes = _grow(cond, nodes, graph.outputs, fixed, _not_awaited(cond, nodes, pending))
     return Graph(graph.inputs, nodes, graph.outputs)
 
 

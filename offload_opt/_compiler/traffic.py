@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import itertools
 import math
@@ -141,8 +140,14 @@ def _detours(program: Program) -> Traffic:
 
     Any other goes to the device and back. See `test_traffic_is_what_the_compiler_made`.
     """
+    size = _bytes(x.value for x in _follow_results(program)[1])
+    return Traffic(size, size)
+
+
+def _follow_results(program: Program) -> tuple[set[Slot], set[Slot]]:
+    """The slots that hold a host call's result, and the results that a later step reads."""
     origin: dict[Slot, Slot] = {}
-    detoured: collections.Counter[Slot] = collections.Counter()
+    detoured: set[Slot] = set()
     for one in program.steps:
         if isinstance(one, steps.Apply | steps.Wait | steps.Overwrite):
             pairs = zip(one.outputs, one.inputs, strict=False)
@@ -151,5 +156,8 @@ def _detours(program: Program) -> Traffic:
         detoured.update(origin[x] for x in one.inputs if x in origin)
         if isinstance(one, steps.HostCall):
             origin.update((x, x) for x in one.outputs if x.on_host)
-    size = _bytes(x.value for x in detoured)
-    return Traffic(size, size)
+        elif isinstance(one, steps.Nested) and one.node.name == "cond" and not one.node.rare:
+            for body in one.bodies:
+                made, pairs = _follow_results(body)[0], zip(one.outputs, body.outputs, strict=True)
+                origin.update((x, x) for x, inner in pairs if inner in made)
+    return set(origin), detoured

@@ -209,10 +209,12 @@ class Module:
         return self.code(on_host=True)
 
     def host_collectives(self) -> list[Instruction]:
-        """A TPU's become calls to MegaScale."""
+        """A TPU's become calls to MegaScale. A GPU's are wrapped in a call to another thread."""
+        wrappers = (i for i in self.host_code() if i.op == "async-start")
+        wrapped = (i for call in wrappers for callee in call.callees for i in callee.instructions)
         return [
             i
-            for i in self.host_code()
+            for i in (*self.host_code(), *wrapped)
             if i.op.startswith(_COLLECTIVES) or b"MegaScale" in i.message.SerializeToString()
         ]
 

@@ -59,6 +59,15 @@ def test_host_code_is_one_loop_on_every_core(compiler, target, devices):
     assert text.count("must-alias") == 2
 
 
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_gpu_writes_each_piece_in_one_loop_on_every_core(compiler, devices):
+    (text,) = compiler(host_modules, "H100", compile_pieces, devices)
+    work = re.findall(r"= (\(?)f32\[\d+,.* (fusion|copy)\((.*)", text[text.index("\nENTRY") :])
+    assert [(is_merged, kind) for is_merged, kind, _ in work] == [("(", "fusion"), ("", "fusion")]
+    assert all('partitions":["1","1","1","4"]' in rest.replace(" ", "") for *_, rest in work)
+    assert text.count("dynamic-update-slice(") == text.count("must-alias") == 2
+
+
 def test_a_tpu_computes_each_piece_on_every_core(compiler):
     (text,) = compiler(host_modules, "v5e", compile_pieces, 1)
     loops = re.findall(r"= f32\[\d+,.* (fusion|copy)\((.*)", text[text.index("\nENTRY") :])

@@ -1,5 +1,7 @@
 """Merged loops, executed. The CPU backend shares its compiler with a TPU's and a GPU's host."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -149,6 +151,64 @@ def test_a_gpus_host_code_in_place(fn, crossed):
     assert_close(got, want, rtol=1e-3, atol=1e-5)
     if fn is moments:
         assert len(array_loops(compiled.as_text(), g.shape)) == 1
+
+
+def sliced_host_code(fn, shapes, dtypes):
+    """A GPU's host code for one layer, as the pass hands it to the CPU compiler."""
+
+    def host_code(index, g, m, v):
+        with set_xla_metadata(**hook.marks()):
+            old = {
+                k: jax.lax.dynamic_slice_in_dim(x, index, 1, allow_negative_indices=False)
+                for k, x in zip("mv", (m, v), strict=True)
+            }
+            update, new = fn(g, old)
+            write = functools.partial(
+                jax.lax.dynamic_update_slice_in_dim,
+                start_index=index,
+                axis=0,
+                allow_negative_indices=False,
+            )
+            return update, write(m, new["m"].astype(m.dtype)), write(v, new["v"].astype(v.dtype))
+
+    host_code.__name__ = f"{proto.MARK}.result_1_over_2.result_2_over_3"
+    hook.register("cpu", hook.HOST_CODE_ONLY)
+    arrays = random_tree(shapes={"g": (1, *shapes[1:]), "m": shapes, "v": shapes})
+    return host_code, [x.astype(dtype) for x, dtype in zip(arrays.values(), dtypes, strict=True)]
+
+
+def reads_old(g, state):
+    return jnp.sign(state["m"] + g), {"m": 0.9 * state["m"] + g, "v": state["v"] * state["m"]}
+
+
+def follows(g, state):
+    m = 0.9 * state["m"] + g
+    return (state["v"] - m).astype(jnp.bfloat16), {"m": m, "v": state["v"] - m}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "dtypes", [("f4", "f4", "f4"), ("bfloat16", "f4", "f4"), ("f4", "bfloat16", "f4")], ids=str
+)
+@pytest.mark.parametrize("fn", [moments, reads_old, follows, swaps])
+def test_a_gpus_host_code_writes_its_slice_in_place(monkeypatch, fn, dtypes, threads):
+    monkeypatch.setattr(hook, "cores", lambda: threads)
+    host_code, (g, *state) = sliced_host_code(fn, (3, 701, 509), dtypes)
+    want, addresses = host_code(1, g, *state), [x.unsafe_buffer_pointer() for x in state]
+    compiled = jax.jit(host_code).lower(1, g, *state).compile()
+    got = compiled(1, g, *state)
+    assert [x.unsafe_buffer_pointer() for x in got[1:]] == addresses
+    assert_close(
+        got,
+        want,
+        rtol=2e-2 if "bfloat16" in dtypes else 1e-4,
+        atol=2e-2 if "bfloat16" in dtypes else 1e-5,
+    )
+    if fn is not swaps:  # Each of its arrays is made from the other, so no order is safe.
+        assert compiled.memory_analysis().temp_size_in_bytes < 1024
+        passes = array_loops(compiled.as_text(), (3, 701, 509))
+        assert all(" fusion(" in line for line in passes)
+        assert len(passes) == 1 or dtypes[1] != dtypes[2]
 
 
 def test_a_lone_result_stays_on_the_host():

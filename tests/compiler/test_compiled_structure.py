@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
-from offload_opt import offload
+from offload_opt import _compat, offload
 from offload_opt._planner.targets import Target
 from tests.support import programs
 from tests.support.compiling import (
@@ -30,6 +30,11 @@ from tests.support.compiling import (
 )
 
 pytestmark = [pytest.mark.compiler, both_targets]
+
+
+def hosts_pieces(target):
+    """Without the XLA pass, a GPU streams them."""
+    return target == "v5e" or _compat.SUPPORTS_XLA_PASS
 
 
 @pytest.mark.parametrize(
@@ -135,7 +140,7 @@ def test_a_huge_leaf_goes_in_pieces(compiler, target, devices):
     executable = compiler(compile_pieces, target, devices)
     leaf = 4 * 4 * 1024 * 1024 // devices
     module = assert_sound(executable)
-    assert module.link_bytes() == (2 if target == "v5e" else 4) * leaf
+    assert module.link_bytes() == (2 if hosts_pieces(target) else 4) * leaf
     assert not any(call.retiled_bytes for call in module.host_calls())
     assert executable.host_peak <= 1.15 * 2 * leaf
     assert executable.device_peak <= 2 * leaf + 8 * 2**20  # Parameter, gradient, a few pieces.
@@ -148,7 +153,7 @@ def test_pieces_of_a_leaf_that_a_tpu_stores_transposed(compiler, target, shape, 
         compile_apply, target, functools.partial(clipped_adamw, mode=mode), 1, {"w": shape}
     )
     leaf = 4 * math.prod(shape)
-    hosted = (target, mode) == ("v5e", "host")
+    hosted = hosts_pieces(target) and mode == "host"
     assert assert_sound(executable).link_bytes() == (2 if hosted else 4) * leaf
     assert executable.host_peak == 2 * leaf
     assert executable.device_peak <= 2.15 * leaf
@@ -159,14 +164,14 @@ def test_a_sharded_leaf_that_a_tpu_stores_transposed(compiler, target, explicit)
     shapes = {"w": (48, 6144, 1600)}
     executable = compiler(compile_apply, target, clipped_adamw, 4, shapes, explicit=explicit)
     shard = math.prod(shapes["w"])  # Four bytes an element, over four devices.
-    assert assert_sound(executable).link_bytes() == (2 if target == "v5e" else 4) * shard
+    assert assert_sound(executable).link_bytes() == (2 if hosts_pieces(target) else 4) * shard
     assert executable.host_peak == 2 * shard
 
 
 def test_a_huge_vector_crosses_the_link_once(compiler, target):
     executable = compiler(compile_apply, target, clipped_adamw, 1, {"w": (2**28 + 2**20,)})
     leaf = 4 * (2**28 + 2**20)
-    assert assert_sound(executable).link_bytes() == (2 if target == "v5e" else 4) * leaf
+    assert assert_sound(executable).link_bytes() == (2 if hosts_pieces(target) else 4) * leaf
     assert executable.host_peak == 2 * leaf
 
 

@@ -155,7 +155,11 @@ def _plan(results: Sequence[_Step], writes: Sequence[_Step]) -> list[_Loop]:
 
     readers = collections.defaultdict(set, {write: set() for write in writes})
     leaves = DisjointSet(writes)
+    first_reader: dict[_Step, _Step] = {}
     for write in writes:
+        for x in write.operands[1].walk({}, set()):
+            if x.like.opcode == "parameter" and x.like.shape.dimensions:
+                leaves.merge(write, first_reader.setdefault(x, write))
         for other in old_reads(write.operands[1], {}) - {write}:
             readers[other].add(write)
             leaves.merge(write, other)

@@ -1,0 +1,73 @@
+"""The check that the XLA pass must pass before its first use on an accelerator."""
+
+import dataclasses
+
+import jax
+import optax
+import pytest
+
+from offload_opt import _backends, _compat, offload
+from offload_opt._backends import cpu, gate
+from offload_opt._backends.xla_pass import hook, loops, proto, threads
+from offload_opt._machine import parity
+from tests.support import assert_close, random_tree, train
+from tests.support.xla_pass import needs_pass
+
+pytestmark = needs_pass
+
+
+@pytest.fixture(autouse=True)
+def _as_a_new_accelerator(monkeypatch):
+    monkeypatch.setitem(_backends.KNOWN, "cpu", dataclasses.replace(cpu.BACKEND, has_link=True))
+    for verdict in (gate._passes_here, gate._passes_everywhere):
+        verdict.cache_clear()
+    yield
+    for verdict in (gate._passes_here, gate._passes_everywhere):
+        verdict.cache_clear()
+
+
+def lowered():
+    tx, params = offload(optax.adam(0.1), min_size=0), random_tree()
+    return jax.jit(tx.update).lower(params, optax.adam(0.1).init(params)).as_text()
+
+
+def test_a_sound_pass_is_checked_once_and_used(monkeypatch):
+    checks, check = [], parity.pass_is_sound
+    monkeypatch.setattr(parity, "pass_is_sound", lambda: checks.append(1) or check())
+    assert all(proto.MARK in lowered() for _ in range(2))
+    assert len(checks) == 1
+
+
+def subtracts(module, _):
+    for step in (i for c in module.computations for i in c.instructions):
+        if step.opcode == "add" and proto.is_marked(step) and step.shape.dimensions:
+            step.opcode = "subtract"
+    return True
+
+
+@pytest.mark.parametrize(
+    ("broken", "message"),
+    [((threads, "partition", subtracts), "wrong numbers"), ((loops, "merge", None), "failed with")],
+)
+def test_a_broken_rewrite_is_left_out(monkeypatch, broken, message):
+    monkeypatch.setattr(*broken)
+    with pytest.warns(UserWarning, match=f"{message}.*goes without it"):
+        got = train(offload(optax.adam(0.1), min_size=0), random_tree())
+    assert_close(got, train(optax.adam(0.1), random_tree()))
+    assert proto.MARK not in lowered()
+
+
+@pytest.mark.parametrize("other", ["True", "False"])
+def test_every_process_goes_without_it_if_one_does(monkeypatch, other):
+    monkeypatch.setattr(parity, "pass_is_sound", lambda: True)
+    monkeypatch.setattr(_compat, "every_process_value", lambda _, mine: [mine, other])
+    assert str(gate.with_pass(_backends.named("cpu"), shared=True).uses_pass) == other
+
+
+def test_the_compile_cache_knows_the_source_and_the_cores(monkeypatch):
+    monkeypatch.setattr(parity, "pass_is_sound", lambda: True)
+    texts = [lowered()]
+    for name, value in (("cores", 99), ("_source_hash", "edited")):
+        monkeypatch.setattr(hook, name, lambda value=value: value)
+        texts.append(lowered())
+    assert len(set(texts)) == 3
