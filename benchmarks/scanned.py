@@ -84,7 +84,8 @@ def measure(name: str, layers: int, sequences: int) -> str:
     return (
         f"device {compiled.device_peak / 2**30:5.1f} GiB, "
         f"{compiled.device_peak / (2 * count):.2f} x weights; bytes a parameter: "
-        f"host {compiled.host_peak / count:4.1f}, link {compiled.module().link_bytes() / count:4.1f}"
+        f"host {compiled.host_peak / count:4.1f}, "
+        f"link {compiled.module().link_bytes() / count:4.1f}"
     )
 
 
@@ -96,9 +97,8 @@ def main() -> None:
     args = parser.parse_args()
     print(f"Compiled only, for an H100, with JAX {jax.__version__}.")
     for name in args.rows:
-        print(
-            f"{name:16}{child.run(measure, name, args.layers, args.batch, timeout=900)}", flush=True
-        )
+        figures = child.run(measure, name, args.layers, args.batch, timeout=900)
+        print(f"{name:16}{figures}", flush=True)
 
 
 if __name__ == "__main__":

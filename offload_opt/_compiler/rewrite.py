@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -30,6 +30,7 @@ def rewrite(update: Update, backend: Backend) -> Update:
         pending = [value for value, time in update.ready.items() if time > 0]
         if backend.rewrites_steps:
             pairs = zip(graph.outputs, update.ports.outputs, strict=True)
+            pending = _after_every_cond_operand(graph, update.ready)
             finished = {value for value, on_host in pairs if not on_host}
             graph = widen_in_branches(move_into_branches(graph, state, pending, finished))
         else:
@@ -75,6 +76,17 @@ def is_cheap(node: Node) -> bool:
     if node.name in ("convert_element_type", "pvary"):
         return node.outputs[0].itemsize >= node.inputs[0].itemsize
     return rules.is_fill(node)
+
+
+def _after_every_cond_operand(graph: Graph, ready: Mapping[Value, int]) -> list[Value]:
+    """The inputs that come later than all that some `cond` needs. Others cost it no wait."""
+
+    def starts(cond: Node) -> int:
+        needed = (*ancestors(graph.nodes, cond.inputs), cond)
+        return max(ready.get(value, 0) for node in needed for value in node.inputs)
+
+    first = min((starts(x) for x in graph.nodes if x.name == "cond" and not x.rare), default=0)
+    return [value for value, time in ready.items() if time > first]
 
 
 def widen_in_branches(graph: Graph) -> Graph:

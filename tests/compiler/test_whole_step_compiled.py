@@ -165,6 +165,7 @@ def compile_scanned(name, model, optimizer, mesh=None, jit=offload_opt.jit, **op
         ("clipped", {}, 2.23, 12, 4),
         ("clipped", {"gradients": "host"}, 1.45, 14, 4),
         ("if finite", {}, 2.23, 12, 4),
+        ("if finite", {"gradients": "host"}, 1.45, 14, 4),
         ("adamw", {"jit": jax.jit}, 2.23, 12, 4),
     ],
 )
