@@ -213,9 +213,10 @@ class _Finder:
             value for value in blocked.inputs if value in self.late and value not in self.axes
         ]
         # The first reduction on the way names the cause better than the scalar work after it.
-        behind = (
+        behind = [
             node for node in ancestors(self.nodes, awaited) if not self.late.isdisjoint(node.inputs)
-        )
+        ]
+        behind.sort(key=lambda node: node not in self.flat.owner)  # The model's own come last.
         cause = next((node for node in behind if node.name.startswith(("reduce", "dot"))), None)
         reason = (
             f"it waits for a {cause.name} over all layers"

@@ -9,7 +9,12 @@ from jax.extend.source_info_util import SourceInfo
 from offload_opt import _compat
 from offload_opt._backends import hints
 from offload_opt._compat import Array
-from offload_opt._compiler.control_flow import counter_p, rarely_changes_p
+from offload_opt._compiler.control_flow import (
+    carry_positions,
+    counter_p,
+    rarely_changes_p,
+    sliced_positions,
+)
 from offload_opt._compiler.graph import Graph, Node, Value
 
 sharded_as_p = hints.identity("sharded_as")
@@ -90,10 +95,27 @@ class _Builder:
         turns = eqn.params["length"] if name == "scan" else 1
         if name == "while":
             turns = next((self.counters[value] for value in operands if value in self.counters), 1)
-        self.nodes.append(
-            Node(eqn, operands, results, bodies, rare and name == "cond", update, turns, source)
-        )
-        return results
+        node = Node(eqn, operands, results, bodies, rare and name == "cond", update, turns, source)
+        self.nodes.append(node)
+        passed = _passed_through(node) if self.deep else {}
+        return [passed.get(value, value) for value in results]
+
+
+def _passed_through(node: Node) -> dict[Value, Value]:
+    """Results that are just an operand. `nnx.remat` in a scan returns every parameter this way."""
+    if node.name == "scan":
+        (body,) = node.bodies
+        sources = {body.inputs[at]: node.inputs[at] for at in sliced_positions(node)}
+        pairs = list(zip(node.outputs, body.outputs, strict=True))[len(carry_positions(node)) :]
+        found = {result: sources[x] for result, x in pairs if x in sources}
+    elif node.name in ("remat2", "checkpoint"):
+        jaxpr = _compat.open_jaxpr(node.eqn.params["jaxpr"])[0]
+        given = dict(zip(jaxpr.invars, node.inputs, strict=True))
+        inner = zip(node.outputs, jaxpr.outvars, strict=True)
+        found = {result: given[x] for result, x in inner if isinstance(x, Var) and x in given}
+    else:
+        return {}
+    return {result: operand for result, operand in found.items() if result.aval == operand.aval}
 
 
 def _is_plain_call(eqn: JaxprEqn) -> bool:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import importlib
 import math
 import os
 import pathlib
@@ -18,7 +19,7 @@ from offload_opt._backends import gate
 from offload_opt._backends.record import Backend
 from offload_opt._compiler import step, traffic
 from offload_opt._compiler.layers import Obstacle
-from offload_opt._compiler.program import Program
+from offload_opt._compiler.program import Nested, Program
 from offload_opt._flat import Flat, label
 from offload_opt._jit.jitted import jit
 from offload_opt._machine import capacity
@@ -73,16 +74,42 @@ def explain(tx: Any, params: Any, *args: Any, **extra: Any) -> Explanation:
 
 
 def _explain_step(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Explanation:
-    jitted = fn if hasattr(fn, "trace") else jit(fn)
+    jitted = fn if hasattr(fn, "trace") else _jit_for(args, kwargs)(fn)
     backend = gate.assuming_pass(_backends.likely(*map(_compat.type_of, Flat.of(args, ()).arrays)))
-    program = program_of(jitted.trace(*args, **kwargs).jaxpr, backend)
+    jaxpr = getattr(jitted.trace(*args, **kwargs), "jaxpr", None)
+    if jaxpr is None:
+        raise TypeError(
+            "explain cannot read this step. Pass the function itself, or wrap it in "
+            "offload_opt.jit or offload_opt.nnx.jit."
+        )
+    program = program_of(jaxpr, backend)
     moved = traffic.count(program, backend)
     parts = [_describe(moved, format_bytes(moved.link)), *_obstacles(program.notes)]
+    if _updates_in_a_scan(program) and not program.notes:
+        parts.append("Scanned layers are updated one at a time, inside the backward pass.")
     if not backend.rewrites_steps:
         parts.append(f"On the {backend.platform} backend, updates do not yet move into a scan.")
     elif isinstance(jitted, type(jax.jit(abs))):
         parts.append("Under jax.jit, updates do not move into a scan. Use offload_opt.jit.")
     return _explanation("Arguments", "args", Flat.of(args, ()), moved.link, "\n\n".join(parts))
+
+
+def _jit_for(*arguments: Any) -> Callable[..., Any]:
+    """An NNX step changes its arguments and returns nothing, which only its own `jit` can see."""
+    flax = sys.modules.get("flax.nnx")
+    kinds = (flax.Module, flax.Optimizer) if flax else ()
+    leaves = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, kinds))
+    if any(isinstance(x, kinds) for x in leaves):
+        return importlib.import_module("offload_opt.nnx").jit
+    return jit
+
+
+def _updates_in_a_scan(program: Program) -> bool:
+    return any(
+        bool(x.node.update and x.node.update.slices) or any(map(_updates_in_a_scan, x.bodies))
+        for x in program.steps
+        if isinstance(x, Nested)
+    )
 
 
 def _explanation(title: str, root: str, arrays: Flat, link: int | None, step: str) -> Explanation:
@@ -195,10 +222,8 @@ def _describe(moved: traffic.Traffic, amount: str) -> str:
     ]
     if moved.host_calls:
         work = ", ".join(sorted(moved.host_work))
-        lines.append(
-            f"On the host, because it is elementwise work on state ({moved.host_calls} calls): "
-            f"{work}."
-        )
+        calls = f"{moved.host_calls} call" + "s" * (moved.host_calls > 1)
+        lines.append(f"On the host, because it is elementwise work on state ({calls}): {work}.")
     if moved.device_work:
         work = ", ".join(sorted(moved.device_work))
         lines.append(
