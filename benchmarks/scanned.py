@@ -28,8 +28,8 @@ def with_masters(inner: optax.GradientTransformation) -> optax.GradientTransform
         masters = optax.tree.cast(params, jnp.float32)
         return masters, inner.init(masters)
 
-    def update(grads: Any, state: Any, params: Any = None) -> Any:
-        steps, new = inner.update(optax.tree.cast(grads, jnp.float32), state[1], state[0])
+    def update(updates: Any, state: Any, params: Any = None) -> Any:
+        steps, new = inner.update(optax.tree.cast(updates, jnp.float32), state[1], state[0])
         masters = optax.apply_updates(state[0], steps)
         return optax.tree.sub(masters, params), (masters, new)
 

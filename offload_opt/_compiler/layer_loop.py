@@ -239,7 +239,7 @@ class LayerLoop:
             for node in nodes:
                 cut, result = self.cuts[node], node.outputs[0]
                 operands = [
-                    inner.get(pair, pair[0].constant)
+                    inner[pair] if pair in inner else pair[0].constant
                     for pair in zip(node.inputs, cut.inputs, strict=True)
                 ]
                 inner[result, cut.output] = slicing.run(node, cut, operands, index, self.count)

@@ -78,10 +78,10 @@ def is_cheap(node: Node) -> bool:
     return rules.is_fill(node)
 
 
-def _after_every_cond_operand(graph: Graph, ready: Mapping[Value, int]) -> list[Value]:
+def _after_every_cond_operand(graph: Graph, ready: Mapping[Value, float]) -> list[Value]:
     """The inputs that come later than all that some `cond` needs. Others cost it no wait."""
 
-    def starts(cond: Node) -> int:
+    def starts(cond: Node) -> float:
         needed = (*ancestors(graph.nodes, cond.inputs), cond)
         return max(ready.get(value, 0) for node in needed for value in node.inputs)
 

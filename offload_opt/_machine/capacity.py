@@ -1,7 +1,7 @@
 """Refuses state that the host cannot hold, before any of it is allocated."""
 
+import collections
 import math
-import pathlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +11,7 @@ from offload_opt import _backends
 from offload_opt._backends.cuda import POOL_VARIABLE
 from offload_opt._compat import HOST_KIND
 from offload_opt._machine.chips import GIB
+from offload_opt._machine.host_memory import available_ram
 from offload_opt._units import format_bytes
 
 
@@ -24,24 +25,6 @@ def require_host_memory(device: Any) -> None:
         )
 
 
-def available_ram() -> float:
-    """Bytes that this process could still allocate. Infinite where the system does not say."""
-    limits = [math.inf]
-    if (available := _field("/proc/meminfo", "MemAvailable:")) is not None:
-        limits.append(available * 1024)
-    if (limit := _field("/sys/fs/cgroup/memory.max", "")) is not None:
-        limits.append(limit - (_field("/sys/fs/cgroup/memory.stat", "anon ") or 0))
-    return min(limits)
-
-
-def _field(path: str, prefix: str) -> int | None:
-    try:
-        lines = pathlib.Path(path).read_text().splitlines()
-        return next(int(x.removeprefix(prefix).split()[0]) for x in lines if x.startswith(prefix))
-    except (OSError, ValueError, StopIteration):
-        return None
-
-
 def shard_bytes(leaf: jax.ShapeDtypeStruct) -> int:
     """The bytes of an abstract array on one device."""
     shape = leaf.shape if leaf.sharding is None else leaf.sharding.shard_shape(leaf.shape)
@@ -51,7 +34,10 @@ def shard_bytes(leaf: jax.ShapeDtypeStruct) -> int:
 def require_room(leaves: Iterable[jax.ShapeDtypeStruct]) -> None:
     """Raises MemoryError unless this process's shards of the host `leaves` fit."""
     leaves = [leaf for leaf in leaves if leaf.sharding.memory_kind == HOST_KIND]
-    needed = sum(shard_bytes(leaf) * len(leaf.sharding.addressable_devices) for leaf in leaves)
+    by_device: collections.Counter[Any] = collections.Counter()
+    for leaf in leaves:
+        by_device.update(dict.fromkeys(leaf.sharding.addressable_devices, shard_bytes(leaf)))
+    needed = by_device.total()
     if not needed:
         return
     amount = f"The offloaded state needs {format_bytes(needed)} ({needed:,} bytes) on this host"
@@ -60,8 +46,9 @@ def require_room(leaves: Iterable[jax.ShapeDtypeStruct]) -> None:
             f"{amount}, and {format_bytes(ram)} of RAM is available. Keep part of it on the device "
             "with device_budget=, shard replicated state with state_sharding=, or use more hosts."
         )
-    if needed > (pool := _backends.likely().pinned_pool()):
+    if (most := max(by_device.values())) > (pool := _backends.likely().pinned_pool()):
         raise MemoryError(
-            f"{amount}, and the pinned pool stops at {format_bytes(pool)}. Set "
-            f"{POOL_VARIABLE}={math.ceil(1.25 * needed / GIB)} before JAX starts."
+            f"{amount}, {format_bytes(most)} of it for one device, and the pinned pool stops at "
+            f"{format_bytes(pool)} a device. Set {POOL_VARIABLE}={math.ceil(1.25 * most / GIB)} "
+            "before JAX starts."
         )

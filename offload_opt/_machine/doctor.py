@@ -45,8 +45,9 @@ def examine() -> Iterator[str]:
         f"host memory: {_size(ram, 'unknown')} of RAM available; pinned pool limit: "
         f"{_size(pool, 'none')}"
     )
-    if pool < 0.8 * ram < math.inf:
-        settings.append(f"export {POOL_VARIABLE}={int(0.8 * ram / GIB)}")
+    share = 0.8 * ram / jax.local_device_count()  # The limit is for each device.
+    if pool < share < math.inf:
+        settings.append(f"export {POOL_VARIABLE}={int(share / GIB)}")
 
     cores = _compat.usable_cores()
     nodes = _numa_nodes(cores)
