@@ -14,7 +14,7 @@ from offload_opt._backends import cpu, tpu
 from offload_opt._backends.xla_pass import hook
 from offload_opt._compiler import emit, passes, readiness, rewrite, traffic
 from offload_opt._compiler.order import order
-from offload_opt._compiler.schedule import Pieces, Region
+from offload_opt._compiler.schedule import Loop, Pieces, Region
 from offload_opt._compiler.trace import trace
 from offload_opt._compiler.update import Limits, Ports, Strategy, Update
 from offload_opt._reports import hlo
@@ -210,7 +210,12 @@ def test_pieces_give_the_whole_leafs_result(hosted, shape, spec, explicit):
         typed = set(graph.inputs[1:3])
         program = schedule(graph, ports, Strategy(limits=limits), backend=backend, host_typed=typed)
         order_is_hidden = hosted and spec is not None and not explicit and shape[-1] < 512
-        looped = any(isinstance(x, Pieces) and bool(x.hosted) == hosted for x in program.work())
+        work = list(program.work())
+        looped = (
+            any(isinstance(x, Pieces) and x.hosted for x in work)
+            if hosted
+            else any(isinstance(x, Loop) for x in work)
+        )
         assert looped != order_is_hidden
         return emit.emit(order(program, backend), args)
 
