@@ -110,7 +110,9 @@ def plan(
     windows = {
         piece[v]: Window(Value(whole_type(v)), run_of[v].axis + 1) for v in wholes if v.shape
     }
-    on_host = [value in inputs and placed.in_host_memory(value) for value in wholes]
+    # A buffer is on the side of the result that overwrites it, wherever it was made.
+    sides = {old: new in placed.ends_on_host for new, old in buffers.items()}
+    on_host = [v in inputs and sides.get(v, placed.in_host_memory(v)) for v in wholes]
     ports = Ports(on_host[: len(inputs)], [value in placed.ends_on_host for value in buffers])
     update = Update(
         graph,

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import offload_opt
-from offload_opt import offload
+from offload_opt import _compat, offload
 from tests.support import assert_close, assert_on_host, import_nnx, plain_apply
 
 nnx = import_nnx()
@@ -117,7 +117,8 @@ def computes_on_the_host_in_a_loop(step, *args):
 
 def assert_sunk(step, *args):
     assert "inside the backward pass" in str(offload_opt.explain(step, *args))
-    assert computes_on_the_host_in_a_loop(step, *args)
+    # Without the XLA pass, the loop streams its state.
+    assert computes_on_the_host_in_a_loop(step, *args) == _compat.SUPPORTS_XLA_PASS
 
 
 @pytest.mark.parametrize("remat", [False, True])
