@@ -75,6 +75,7 @@ def with_masters(inner=OPTIMIZERS["adamw"], **options):
     return offload(inner, master_dtype=jnp.float32, **options)
 
 
+@needs_pass
 def test_master_weights_of_one_huge_leaf(compiler):
     executable = compiler(
         compile_apply, "H100", with_masters, 1, {"w": (2**18, 2048)}, jnp.bfloat16

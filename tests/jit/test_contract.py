@@ -194,6 +194,8 @@ def mutable_arrays(jit):
 
 @pytest.mark.parametrize("use", BEHAVIOURS)
 def test_it_does_what_jaxs_does(use):
+    if use is static_argument_changed_in_place and jax.__version_info__ < (0, 11):
+        pytest.skip("JAX 0.10 itself reuses the stale program")
     assert use(offload_opt.jit) == use(jax.jit)
 
 
