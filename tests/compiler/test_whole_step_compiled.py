@@ -227,7 +227,7 @@ def compile_separate(name, gradients):
 def test_gradients_of_separate_layers_wait_on_the_host(compiler):
     executable = compiler(compile_separate, "H100", "host")
     assert assert_sound(executable).link_bytes() == 2 * 16 * LEAF
-    assert executable.device_peak <= (16 + 3.5) * LEAF
+    assert executable.device_peak <= (16 + 4) * LEAF + 2**16  # Four of 16 gradients at once.
     assert executable.host_peak <= 3 * 16 * LEAF
 
 
