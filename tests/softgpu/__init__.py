@@ -1,0 +1,1 @@
+"""An emulated GPU under XLA's real CUDA runtime. See README.md."""
