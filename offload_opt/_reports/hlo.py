@@ -16,7 +16,7 @@ from jaxlib import xla_client
 
 from offload_opt._backends.xla_pass import proto
 from offload_opt._backends.xla_pass.proto import Message
-from offload_opt._backends.xla_pass.usage import BOOKKEEPING
+from offload_opt._backends.xla_pass.storage import BOOKKEEPING
 from offload_opt._compat import Shape
 from offload_opt._compiler.control_flow import RARE_SCOPE
 

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from jaxlib import _hlo
 
 import offload_opt
-from offload_opt._backends.xla_pass import editing, lifetimes, proto
+from offload_opt._backends.xla_pass import editing, hook, lifetimes, proto
+from offload_opt._backends.xla_pass.storage import Storage
 from offload_opt._backends.xla_pass.usage import Usage
 from offload_opt._planner.targets import Target
 from tests.support import plain_apply
 from tests.support.compiling import abstract_params, assert_sound, clipped_adamw, compile_step
-from tests.support.xla_pass import needs_pass
+from tests.support.xla_pass import needs_pass, order_of, parse
 
 pytestmark = needs_pass
 MIB = 2**20
@@ -42,17 +42,19 @@ gradient{n} {{
 """
 
 
-def shortened(names):
-    """The order after the pass, and the peak in MiB before and after."""
+def scheduled(names):
     kernels = "".join(KERNELS.format(n=n, wide=WIDE, square=SQUARE) for n in ("", "2"))
     lines = [f"x = {WIDE} parameter(0)", f"w = {SQUARE} parameter(1)"]
     lines += [f"{name} = {LINES[name]}" for name in names.split()]
     lines += [f"ROOT results = ({SQUARE}) tuple(db)"]
-    text = f"HloModule m, is_scheduled=true\n{kernels}\nENTRY main {{\n" + "\n".join(lines) + "\n}"
-    parsed = _hlo.hlo_module_from_text(text)
-    module = proto.Module.FromString(parsed.as_serialized_hlo_module_proto())
+    return parse(f"{kernels}\nENTRY main {{\n" + "\n".join(lines) + "\n}")
+
+
+def shortened(names):
+    """The order after the pass, and the peak in MiB before and after."""
+    module = scheduled(names)
     order = editing.sequences(module)[module.entry_computation_id]
-    usage = Usage(proto.entry(module), order)
+    usage = Usage(Storage(module), proto.entry(module), order)
     before = usage.peak(order)
     lifetimes.shorten(module)
     found = (usage.instructions[x].name.partition(".")[0] for x in order)
@@ -66,7 +68,6 @@ def shortened(names):
         pytest.param(
             "a da b start db done", ("a da b start db done", 36, 36), id="nothing to gain"
         ),
-        pytest.param("a b da db", ("a b da db", 68, 68), id="no transfer"),
         pytest.param(
             "a b call da db start done", ("a b call da db start done", 68, 68), id="unknown call"
         ),
@@ -74,6 +75,12 @@ def shortened(names):
 )
 def test_schedules_worked_out_by_hand(given, expected):
     assert shortened(given) == expected
+
+
+def test_a_program_with_no_transfer_is_left_alone():
+    module = scheduled("a b da db")
+    assert not hook._after_scheduling(module)
+    assert order_of(module, "main")[2:6] == ["a", "b", "da", "db"]
 
 
 def compile_separate_layers(name, options, dtype):

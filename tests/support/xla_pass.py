@@ -5,15 +5,29 @@ import re
 import unittest.mock
 
 import pytest
+from jaxlib import _hlo
 
 from offload_opt import _compat
-from offload_opt._backends.xla_pass import hook
+from offload_opt._backends.xla_pass import editing, hook, proto
 
 needs_pass = pytest.mark.skipif(not _compat.SUPPORTS_XLA_PASS, reason="off on this JAX")
 
 
 def pass_turned(setting):
     return unittest.mock.patch.dict(os.environ, {hook.VARIABLE: setting})
+
+
+def parse(text, header=""):
+    """A scheduled module, from the text of its computations. They run in the order written."""
+    parsed = _hlo.hlo_module_from_text(f"HloModule m, is_scheduled=true{header}\n{text}")
+    return proto.Module.FromString(parsed.as_serialized_hlo_module_proto())
+
+
+def order_of(module, name):
+    """The names of one computation's instructions, in the order that they run."""
+    (computation,) = (c for c in module.computations if c.name == name)
+    names = {i.id: i.name for i in computation.instructions}
+    return [names[x] for x in editing.sequences(module)[computation.id]]
 
 
 def array_loops(text, shape):

@@ -33,6 +33,29 @@ def host_code(start: Message, computations: Mapping[int, Message]) -> Sequence[M
     return computations[call.called_computation_ids[0]].instructions if call else ()
 
 
+def async_body(start: Message, computations: Mapping[int, Message]) -> Message:
+    """The computation that holds a start's work, whose parameters are the start's operands."""
+    wrapper = computations[start.called_computation_ids[0]]
+    root = proto.root(wrapper)
+    is_direct = list(root.operand_ids) == [x.id for x in parameters(wrapper)]
+    if root.opcode == "fusion" and is_direct:
+        return computations[root.called_computation_ids[0]]
+    return wrapper
+
+
+def ends(computation: Message) -> dict[int, int]:
+    """For each start of asynchronous work, the instruction that waits for it."""
+    instructions, found = {i.id: i for i in computation.instructions}, {}
+    for done in computation.instructions:
+        if done.opcode.endswith("-done"):
+            start = instructions[done.operand_ids[0]]
+            while start.opcode == "async-update":
+                start = instructions[start.operand_ids[0]]
+            if start.opcode not in ("get-tuple-element", "parameter"):  # As from an earlier turn.
+                found[start.id] = done.id
+    return found
+
+
 def is_slow(instruction: Message, computations: Mapping[int, Message]) -> bool:
     """Matmuls, library calls and loops: the work that can hide a transfer."""
     if instruction.opcode == "fusion":
@@ -66,6 +89,20 @@ def append(
 def sequences(module: Message) -> dict[int, Message]:
     """For each scheduled computation, the ids of its instructions in the order that they run."""
     return {x.computation_id: x.sequence.instruction_ids for x in module.schedule.orders}
+
+
+def device_schedules(module: Message) -> Iterator[tuple[Message, Message]]:
+    """The entry and the bodies of its control flow, each with its order, which can be edited."""
+    computations, orders = {c.id: c for c in module.computations}, sequences(module)
+    pending = [module.entry_computation_id]
+    seen = set(pending)
+    while pending:
+        computation = computations[pending.pop()]
+        yield computation, orders[computation.id]
+        for i in computation.instructions:
+            if i.opcode in ("call", "conditional", "while"):
+                pending += [x for x in i.called_computation_ids if x not in seen]
+                seen.update(i.called_computation_ids)
 
 
 def settle(computation: Message, sequence: Message | None, dropped: Iterable[int] = ()) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import importlib.resources
 import os
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 
 import jax
@@ -13,6 +14,8 @@ from jax.extend import xla
 from offload_opt import _compat
 from offload_opt._backends.xla_pass import (
     buffers,
+    dma,
+    hazards,
     in_place,
     lifetimes,
     loops,
@@ -55,8 +58,8 @@ def _source_hash() -> str:
     return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
 
 
-def register(platform: str, stages: Sequence[Stage]) -> None:
-    """Does nothing if the plugin takes no passes, or is not here. Programs are right without."""
+def register(platform: str, stages: Sequence[Stage]) -> bool:
+    """False if the platform's plugin takes no passes, or is not here."""
     with _lock:
         if platform not in _registered:
             try:
@@ -68,8 +71,9 @@ def register(platform: str, stages: Sequence[Stage]) -> None:
                         platforms=platform,
                     )
             except RuntimeError:
-                return
+                return False
             _registered.add(platform)
+    return True
 
 
 def _rewrite(edit: Callable[[Message], bool], serialized: bytes) -> bytes | None:
@@ -104,9 +108,40 @@ def _before_scheduling(module: Message) -> bool:
 
 
 def _after_scheduling(module: Message) -> bool:
-    edits = (slice_writes.move_into_calls, lifetimes.shorten, overlap.reorder, in_place.announce)
-    changed = [edit(module) for edit in edits]
-    return any(changed)
+    opcodes = {i.opcode for c in module.computations for i in c.instructions}
+    if opcodes.isdisjoint(("async-start", "copy-start")):  # Such as host code.
+        return False
+    as_xla_left_it = proto.Module.FromString(module.SerializeToString())
+    _reschedule(module)
+    # Sharing is overestimated, so XLA's own order can seem to have faults too.
+    if (faults := hazards.faults(module)) and (faults := faults - hazards.faults(as_xla_left_it)):
+        module.CopyFrom(as_xla_left_it)
+        warnings.warn(
+            f"offload_opt's XLA pass made an unsafe schedule for {module.name} ({min(faults)}), so "
+            "the step keeps XLA's order. Results are right, but it is slower and may need more "
+            "memory. Please report this.",
+            stacklevel=1,
+        )
+    dma.fix_offsets(module)
+    in_place.announce(module)
+    _drop_host_stack_frames(module)
+    return True
+
+
+def _reschedule(module: Message) -> None:
+    overlap.give_fetches_buffers(module)
+    hazards.pin(module)  # What follows moves instructions, and looks only at edges.
+    slice_writes.move_into_calls(module)
+    lifetimes.shorten(module)
+    overlap.reorder(module)
+
+
+def _drop_host_stack_frames(module: Message) -> None:
+    """XLA compiles host code without the table of frames, and logs each one that it cannot find."""
+    for computation in module.computations:
+        if computation.execution_thread == "host":
+            for instruction in computation.instructions:
+                instruction.metadata.ClearField("stack_frame_id")
 
 
 def cores() -> int:

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from offload_opt._backends.xla_pass import editing
 from offload_opt._backends.xla_pass.proto import Message
-from offload_opt._backends.xla_pass.usage import BOOKKEEPING, Buffer, Usage
+from offload_opt._backends.xla_pass.storage import BOOKKEEPING, Buffer, Storage
+from offload_opt._backends.xla_pass.usage import Usage
 
 _PASSABLE = (*BOOKKEEPING, "conditional", "copy", "copy-done", "copy-start", "fusion")
 _NEGLIGIBLE_BYTES = 2**20
@@ -22,17 +23,13 @@ _WORTHWHILE = 0.95
 
 def shorten(module: Message) -> bool:
     """Edits `module`, and says whether it changed."""
-    sequences, changed = editing.sequences(module), False
     computations = {c.id: c for c in module.computations}
-    opcodes = {i.opcode for c in module.computations for i in c.instructions}
-    if opcodes.isdisjoint(("async-start", "copy-start")):
-        return False
-    for this, order in sequences.items():
-        if computations[this].execution_thread in ("", "main"):
-            usage = Usage(computations[this], order)
-            found = _Scheduler(usage, computations).run(order)
-            if usage.peak(found) < _WORTHWHILE * usage.peak(order) - _NEGLIGIBLE_BYTES:
-                order[:], changed = found, True
+    storage, changed = Storage(module), False
+    for computation, order in editing.device_schedules(module):
+        usage = Usage(storage, computation, order)
+        found = _Scheduler(usage, computations).run(order)
+        if usage.peak(found) < _WORTHWHILE * usage.peak(order) - _NEGLIGIBLE_BYTES:
+            order[:], changed = found, True
     return changed
 
 
@@ -97,14 +94,14 @@ class _Scheduler:
     def _is_urgent(self, this: int) -> bool:
         """True of slow work that saves memory, and of other work that costs none."""
         reads = self.usage.reads[this]
-        freed = sum(x.nbytes for x in reads if len(self.readers[x]) == 1)
-        made = sum(x.nbytes for x in self.usage.makes[this])
+        freed = sum(x.device_bytes for x in reads if len(self.readers[x]) == 1)
+        made = sum(x.device_bytes for x in self.usage.makes[this])
         match self.instructions[this].opcode:
             case "conditional":  # What its branches hold is not counted.
                 return False
             case "copy-done":
                 source = self.usage.makes[self.instructions[this].operand_ids[0]]
-                return this not in self.exposed and not any(x.nbytes for x in source)
+                return this not in self.exposed and not any(x.device_bytes for x in source)
             case "copy-start":
                 return made < _NEGLIGIBLE_BYTES
         return freed > made if this in self.slow else made - freed < _NEGLIGIBLE_BYTES

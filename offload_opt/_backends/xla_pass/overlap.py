@@ -8,8 +8,47 @@ bound how many transfers are in flight; this only follows them. See `test_every_
 import itertools
 from collections.abc import Mapping, Sequence
 
-from offload_opt._backends.xla_pass import editing, proto
+from offload_opt._backends.xla_pass import editing, hazards, proto
 from offload_opt._backends.xla_pass.proto import Message
+from offload_opt._backends.xla_pass.storage import Storage
+
+
+def give_fetches_buffers(module: Message) -> bool:
+    """Lets a marked fetch start while the buffer that it was to fill is still being read.
+
+    It gets a buffer of its own, and a copy on the device then fills the old one. Edits `module`,
+    and says whether it changed.
+    """
+    storage, changed = Storage(module), False
+    computations = {c.id: c for c in module.computations}
+    for computation, order in editing.device_schedules(module):
+        instructions = {i.id: i for i in computation.instructions}
+        accesses = storage.accesses(computation)
+        for start in hazards.waits(accesses, order):
+            done = instructions[accesses[start].end]
+            is_marked = _rank(instructions[start], instructions, computations) is not None
+            is_in_place = bool(accesses[start].reads & accesses[start].writes)
+            if is_marked and _is_device_array(done.shape) and not is_in_place:
+                _copy_result(done, computation, order)
+                changed = True
+        proto.sort(computation)
+    return changed
+
+
+def _is_device_array(shape: Message) -> bool:
+    return shape.element_type != proto.TUPLE and not proto.is_on_host(shape, ())
+
+
+def _copy_result(done: Message, computation: Message, order: Message) -> None:
+    this = next(proto.unused_ids(computation))
+    for reader in computation.instructions:
+        reader.operand_ids[:] = [this if x == done.id else x for x in reader.operand_ids]
+    if computation.root_id == done.id:
+        computation.root_id = this
+    computation.instructions.add(
+        name=f"{done.name}.copy", opcode="copy", id=this, shape=done.shape, operand_ids=[done.id]
+    )
+    order.insert(list(order).index(done.id) + 1, this)
 
 
 def reorder(module: Message) -> bool:

@@ -46,6 +46,7 @@ _SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
     "Donation": {
         "output_shape_index": (1, "*int64"),
         "parameter_number": (2, "int64"),
+        "parameter_shape_index": (3, "*int64"),
         "kind": (4, "int64"),
     },
     "Signature": {"parameters": (1, "*Shape"), "result": (2, "Shape")},
@@ -90,13 +91,17 @@ _SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
         "memory_space": (8, "int64"),
     },
     "Tile": {"dimensions": (1, "*int64")},
-    "Metadata": {"op_name": (2, "string")},
+    "Metadata": {"op_name": (2, "string"), "stack_frame_id": (15, "int64")},
     "Literal": {"s32s": (4, "*int64")},
     "Dot": {"lhs_contracting_dimensions": (1, "*int64")},
     "Convolution": {"input_feature_dimension": (8, "int64")},
     "Attributes": {"entries": (1, "*Entry")},
     "Entry": {"key": (1, "string"), "value": (2, "string")},
-    "Aliasing": {"output_shape_index": (1, "*int64"), "operand_index": (2, "int64")},
+    "Aliasing": {
+        "output_shape_index": (1, "*int64"),
+        "operand_index": (2, "int64"),
+        "operand_shape_index": (3, "*int64"),
+    },
 }
 
 

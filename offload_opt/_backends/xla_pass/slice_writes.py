@@ -4,8 +4,8 @@ A JAX program cannot ask for that: XLA keeps a call's result in host memory only
 reads it. So the program has the call return each new slice, which goes to the device and is then
 written back. That is right without this rewrite, but crosses the link twice more.
 
-It runs on the scheduled program. XLA has by then made sure that nothing reads an array after
-its write, so the write may move into the call if all that it waited for comes before the call.
+It runs on the scheduled program, after `hazards.pin` has made each write wait for the readers of
+the old array. So a write may move into the call if all that it waits for can come first.
 """
 
 import collections
@@ -107,7 +107,7 @@ class _Call:
         write = path[-1]
         if write.opcode != "async-start" or not proto.is_on_host(write.shape, (0, 0)):
             return None
-        body = self._body(write)
+        body = editing.async_body(write, self.computations)
         steps = {step.id: step for step in body.instructions}
         root = steps[body.root_id]
         is_plain = root.opcode == "dynamic-update-slice" and all(
@@ -115,17 +115,6 @@ class _Call:
         )
         in_place = is_plain and steps[root.operand_ids[0]] == editing.parameters(body)[0]
         return path if in_place and all(loops.is_row_major(x.shape) for x in path[:-1]) else None
-
-    def _body(self, write: Message) -> Message:
-        """The computation that holds a write, whose parameters are the write's operands."""
-        wrapper = self.computations[write.called_computation_ids[0]]
-        root = proto.root(wrapper)
-        is_direct = list(root.operand_ids) == [x.id for x in editing.parameters(wrapper)]
-        return (
-            self.computations[root.called_computation_ids[0]]
-            if root.opcode == "fusion" and is_direct
-            else wrapper
-        )
 
     def _take(self, path: Sequence[Message]) -> list[int]:
         start, done, write, number = self.start, self.done, path[-1], path[0].tuple_index
@@ -145,7 +134,7 @@ class _Call:
         given = [
             root.operand_ids[number] if x in gone else self._parameter(x) for x in write.operand_ids
         ]
-        written = _copy(self._body(write), given, self.code, self.ids)
+        written = _copy(editing.async_body(write, self.computations), given, self.code, self.ids)
         root.operand_ids[number] = written.id
         root.shape.tuple_shapes[number].CopyFrom(written.shape)
         (finished,) = self.users[write.id]
