@@ -81,8 +81,27 @@ def _open(
     flat.kept.update(outer[value] for value in update.kept if value in outer)
     flat.gradients.update(outer[value] for value in update.gradients if value in outer)
     flat.weights.update(outer[v] for v in weights.reached(graph, update.weights, {}) if v in outer)
-    flat.models.update((results[at], outer[model]) for at, model in update.sharded_like.items())
+    for at, model in update.sharded_like.items():
+        # After an earlier update, the step's own argument is the one whose sharding is fixed.
+        flat.models[results[at]] = flat.models.get(outer[model], outer[model])
     return nodes, results
+
+
+def keep_models_defined(
+    flat: FlatStep, nodes: Sequence[Node], moved: Mapping[Value, Value]
+) -> None:
+    """Gives each result of `nodes` a model that still exists by then, or none.
+
+    A model that is no argument of the step may have been `moved` into a loop, or dropped.
+    """
+    defined, models = set(flat.graph.inputs), {}
+    for node in nodes:
+        for result in node.outputs:
+            model = flat.models.get(result)
+            if model is not None and moved.get(model, model) in defined:
+                models[result] = moved.get(model, model)
+        defined.update(node.outputs)
+    flat.models = models
 
 
 def runs(flat: FlatStep, nodes: Sequence[Node]) -> Iterator[tuple[Node | None, list[Node]]]:
@@ -100,6 +119,7 @@ def close_markers(
             closed += reversed(run)
         elif any(node.eqn.effects or not wanted.isdisjoint(node.outputs) for node in run):
             closed.append(_close(flat, marker, run, wanted, overlapped))
+            wanted.update(closed[-1].inputs)
         wanted.update(value for node in run for value in node.inputs)
     return closed[::-1]
 

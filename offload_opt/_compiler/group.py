@@ -171,6 +171,7 @@ class _Grouper:
                     if outer in shards and v.shape == outer.shape
                 },
                 host_typed=frozenset(itertools.compress(body.inputs, given)),
+                in_step=placed.update.in_step,
             )
             bodies.append(self.inner(update))
         return Control(node, ports, bodies)

@@ -51,12 +51,20 @@ class Reader:
         inputs = [*scan.inputs[: self.carried.stop], *(v for v in found if v not in self.sources)]
         self.inputs = [*inputs, *(x.stored for x in self.sources.values())]
 
+    def axes_of(self, value: Value) -> set[int | None]:
+        """The axes along which the scan reads `value`. None stands for all of it at once."""
+        axes: set[int | None] = {x.axis for x in self.sources.values() if x.stored is value}
+        for position, operand in enumerate(self.scan.inputs):
+            if operand is value:
+                axes.add(0 if position >= self.carried.stop else None)
+        return axes
+
     def layer(self, turn: Array) -> Array:
         return self.count - 1 - turn if self.scan.eqn.params["reverse"] else turn
 
     def fixed_layer(self, turn: int) -> Array:
         """A constant index would make XLA move the slicing out of a host call."""
-        return hints.computed(jnp.int32(self.layer(turn)))  # pyright: ignore
+        return hints.opaque(jnp.int32(self.layer(turn)))[0]  # pyright: ignore
 
     def start(self, given: Arrays) -> list[Array]:
         return [jnp.asarray(replay.read(given, self.scan.inputs[at])) for at in self.carried]

@@ -9,7 +9,6 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from offload_opt._backends import hints
@@ -60,7 +59,7 @@ class LayerLoop:
         self.pending = [v for v in self.seeds if (v, 0) in reads or v in layers.parked]
 
         def suits(result: Value, old: Value) -> bool:
-            ways = {axis for value, axis in reads if value is old}
+            ways = {axis for value, axis in reads if value is old} | reader.axes_of(old)
             is_free = old not in wanted and old not in axes and old.constant is None
             return is_free and ways == {self.stacks[result]} and result not in layers.parked
 
@@ -95,7 +94,7 @@ class LayerLoop:
 
         def take_turn(state: tuple[Array, _Carry]) -> tuple[Array, _Carry]:
             turn, old = state
-            following = reader.layer(lax.min(turn + 2, jnp.int32(last)))
+            following = reader.layer(turn + 2)  # XLA clamps the last; `min` would rule out DMA.
             new = self._backward(given, old, reader.layer(turn + 1), following)
             return turn + 1, self._update(given, new, old.pending, reader.layer(turn))
 
@@ -127,8 +126,9 @@ class LayerLoop:
         return [*carry.users, *stacks, *totals]
 
     def _blank(self, value: Value, given: Arrays) -> Array:
-        # XLA allocates it in host memory, and fills in nothing, once it sees slices sent there.
-        x = hints.retag(slicing.blank(value.aval), HOST if self._is_on_host(value) else DEVICE)
+        x = slicing.blank(
+            value.aval.update(memory_space=HOST if self._is_on_host(value) else DEVICE)
+        )
         return self._like_state(value, x, given)
 
     def _like_state(self, value: Value, x: Array, given: Arrays) -> Array:

@@ -121,6 +121,7 @@ def _with_loop(flat: FlatStep, found: Layers, reader: Reader) -> Graph:
         if node in owner:
             owner[after[at]] = owner[node]
     outputs = [moved.get(value, value) for value in graph.outputs]
+    flat_step.keep_models_defined(flat, [*before, *nodes, *after], moved)
     before = flat_step.close_markers(
         flat, before, {*read_later, *loop.inputs, *flat.models.values()}, overlapped=True
     )

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from offload_opt._backends import hints
 from offload_opt._compat import Array, Type
 from offload_opt._compiler import replay, rules
 from offload_opt._compiler.graph import Node, Value
@@ -156,9 +157,12 @@ def combine(node: Node, total: Array, part: Array) -> Array:
 
 
 def blank(aval: Type) -> Array:
-    """An array of this shape in device memory, sharded as the type shows."""
+    """An array of this type, to write slices into.
+
+    XLA allocates one in host memory, and fills in nothing, once it sees slices sent there.
+    """
     sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-    return jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding)
+    return hints.retag(jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding), aval.memory_space)
 
 
 def read(whole: Array, index: Array, axis: int, layers: int) -> Array:

@@ -97,6 +97,40 @@ def test_generated_models(model, name, mode, gradients, axes):
         assert_same_training(model, OPTIMIZERS[name], params, mode=mode, gradients=gradients)
 
 
+def placed(model, devices, weights):
+    mesh = make_mesh(data=min(devices, jax.device_count()))
+    params = jax.tree.map(
+        lambda x: jax.device_put(x, NamedSharding(mesh, model.spec(x))), model.params()
+    )
+    return offload_opt.to_host(params, min_size=0) if weights == "host" else params
+
+
+@pytest.mark.parametrize("weights", ["device", "host"])
+@pytest.mark.parametrize("also_reads", ["whole", "carry", "across"])
+def test_a_stack_that_is_also_read_in_another_way_keeps_its_old_values(also_reads, weights):
+    model = Model(layers=8, also_reads=also_reads)
+    text = assert_same_training(model, OPTIMIZERS["momentum"], placed(model, 1, weights))
+    assert "inside the backward pass" in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "name", "options", "devices", "weights"),
+    [
+        ({"offloads": True}, "adamw", {}, 1, "host"),
+        ({"offloads": True}, "clipped", {"gradients": "host"}, 4, "host"),
+        ({"offloads": True, "stacks": 2}, "adamw", {"mode": "stream"}, 4, "device"),
+        ({"updates": 2}, "adamw", {}, 4, "device"),
+        ({"updates": 3}, "adamw", {"mode": "stream"}, 4, "host"),
+        ({"updates": 2, "through_update": True}, "clipped", {"gradients": "host"}, 4, "device"),
+        ({"updates": 2, "stacks": 2}, "if finite", {}, 4, "host"),
+    ],
+    ids=str,
+)
+def test_offloaded_activations_and_several_updates(changes, name, options, devices, weights):
+    model = Model(**changes)
+    assert_same_training(model, OPTIMIZERS[name], placed(model, devices, weights), **options)
+
+
 @pytest.mark.parametrize("name", ["adamw", "clipped"])
 @pytest.mark.parametrize("gradients", ["device", "host"])
 @pytest.mark.parametrize("through_update", [False, True])
@@ -141,7 +175,7 @@ def sorts(updates, params):
             sorts,
         ),
         (Model(micro_batches=2), ADAM, "a sum over the turns", Model.gradients),
-        (Model(logs="gradients"), ADAM, "the step returns it", Model.loss),
+        (Model(logs="gradients"), ADAM, "the step returns it", Model.through),
     ],
 )
 def test_explain_names_the_line_that_keeps_a_gradient_whole(model, inner, reason, function):

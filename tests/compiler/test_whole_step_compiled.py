@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 import offload_opt
 from offload_opt import offload
-from offload_opt._backends import gate
+from offload_opt._backends import cuda, gate
 from offload_opt._compiler import traffic
+from offload_opt._compiler.program import HostCall, Overwrite, Wait
 from offload_opt._planner.targets import Target
 from offload_opt._reports.explain import program_of, step_traffic
 from tests.support import examples, optimizers, plain_apply
@@ -316,6 +317,33 @@ def compile_one_stack(name, case, devices=1):
 def test_nothing_more_is_held_or_moved(compiler, case, devices, host):
     executable, size = compiler(compile_one_stack, "H100", case, devices), 2**23 // devices
     assert (executable.host_peak, executable.module().link_bytes()) == (host * size, 4 * size)
+
+
+def program_for_many_leaves(skips):
+    inner = OPTIMIZERS["clipped if finite" if skips else "clipped"]
+    params = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 128
+    with with_limits(smallest_group=2**20, groups=128, idle_pair_share=1 / 16):
+        tx = offload(inner)
+        step = offload_opt.jit(lambda p, s: tx.apply(jax.tree.map(jnp.sin, p), s, p))
+        traced = step.trace(params, offload_opt.abstract_state(tx, params))
+        return program_of(traced.jaxpr, gate.assuming_pass(cuda.BACKEND))
+
+
+def first_call_that_waits(program):
+    """How many host calls start before one has to wait for another, or None."""
+    calls, made = 0, set()
+    for step in program.steps:
+        if isinstance(step, Wait) and step.holds == "readers" and calls and made & set(step.inputs):
+            return calls
+        calls += isinstance(step, HostCall)
+        made.update(step.outputs if isinstance(step, Overwrite) else ())
+    bodies = (body for step in program.steps for body in getattr(step, "bodies", ()))
+    return next(filter(None, map(first_call_that_waits, bodies)), None)
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_eight_calls_run_at_once_inside_a_cond_too(skips):
+    assert first_call_that_waits(program_for_many_leaves(skips)) == 8
 
 
 def test_leaves_of_one_shape_keep_their_own_calls():

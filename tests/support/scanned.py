@@ -8,11 +8,19 @@ import numpy as np
 import optax
 from hypothesis import strategies as st
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
 from offload_opt._planner.targets import Target
 from tests.support import plain_apply
+
+_OFFLOAD = jax.checkpoint_policies.save_and_offload_only_these_names(
+    names_which_can_be_saved=[],
+    names_which_can_be_offloaded=["hidden"],
+    offload_src="device",
+    offload_dst="pinned_host",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +38,12 @@ class Model:
     through_update: bool = False
     logs: str = "nothing"
     """Or the "norm" of the gradients, that of "each layer", or the "gradients" themselves."""
+    also_reads: str = "nothing"
+    """Each layer also reads its stack: "whole", as a "carry", or "across" by another axis."""
+    offloads: bool = False
+    """Whether a checkpoint policy sends activations to the host."""
+    updates: int = 1
+    """How many times one step computes gradients and applies them."""
 
     def shapes(self):
         def stacked(*shape):
@@ -60,24 +74,42 @@ class Model:
         names = [*axes, None][:2] if x.ndim == 3 or 16 in x.shape else [None]
         return P(*names[: self.axis], None, *names[self.axis :]) if x.ndim == 3 else P(*names)
 
-    def loss(self, params, tokens):
-        def layer(x, w):
-            return x + jnp.tanh((x * w["gain"]) @ w["up"]) @ w["down"], None
+    def through(self, x, stack, stored):
+        """`stored` is the step's own argument, which is read but not differentiated."""
 
+        def layer(carry, operands):
+            (x, carried), (w, number, row) = carry, operands
+            gain = w["gain"] + (0 if row is None else row.mean())
+            if self.also_reads in ("whole", "carry"):
+                whole = stored["gain"] if carried is None else carried
+                gain += whole.take(self.layers - 1 - number, self.axis)
+            hidden = checkpoint_name((x * gain) @ w["up"], "hidden")
+            return (x + jnp.tanh(hidden) @ w["down"], carried), None
+
+        if self.remat or self.offloads:
+            layer = jax.checkpoint(layer, policy=_OFFLOAD if self.offloads else None)
+        stack = jax.tree.map(lambda w: jnp.moveaxis(w, self.axis, 0), stack)
+        carried = stored["gain"] if self.also_reads == "carry" else None
+        rows = None
+        if self.also_reads == "across":  # Needs as many layers as the width.
+            rows = jnp.moveaxis(stored["gain"], 1 - self.axis, 0)
+        numbers = jnp.arange(self.layers) if self.also_reads in ("whole", "carry") else None
+        return lax.scan(layer, (x, carried), (stack, numbers, rows))[0][0]
+
+    def loss(self, params, tokens, stored=None):
         params = optax.tree.cast(params, jnp.bfloat16 if self.cast else None)
         x = params["embed"][tokens]
-        for stack in params["stacks"]:
-            stack = jax.tree.map(lambda w: jnp.moveaxis(w, self.axis, 0), stack)
-            x, _ = lax.scan(jax.checkpoint(layer) if self.remat else layer, x, stack)
+        for stack, same in zip(params["stacks"], (stored or params)["stacks"], strict=True):
+            x = self.through(x, stack, same)
         logits = (x @ params.get("head", params["embed"].T)).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens).mean()
 
     def gradients(self, params, tokens):
         if self.micro_batches == 1:
-            return jax.grad(self.loss)(params, tokens)
+            return jax.grad(self.loss)(params, tokens, params)
 
         def add(total, part):
-            return optax.tree.add(total, jax.grad(self.loss)(params, part)), None
+            return optax.tree.add(total, jax.grad(self.loss)(params, part, params)), None
 
         parts = tokens.reshape(self.micro_batches, -1)
         return lax.scan(add, optax.tree.zeros_like(params), parts)[0]
@@ -85,8 +117,13 @@ class Model:
     def step(self, tx):
         apply = plain_apply(tx) if self.through_update or not hasattr(tx, "apply") else tx.apply
 
+        def fetch(params):
+            return offload_opt.to_device(params) if hasattr(tx, "apply") else params
+
         def step(params, state, tokens):
-            grads = self.gradients(params, tokens)
+            for _ in range(self.updates - 1):
+                params, state = apply(self.gradients(fetch(params), tokens), state, params)
+            grads = self.gradients(fetch(params), tokens)
             others = tuple(at for at in range(3) if at != self.axis)
             logged = {
                 "nothing": lambda: None,
@@ -161,4 +198,7 @@ models = st.builds(
     micro_batches=st.sampled_from([1, 1, 2]),
     through_update=st.booleans(),
     logs=st.sampled_from(["nothing", "norm", "each layer", "gradients"]),
+    also_reads=st.sampled_from(["nothing", "whole", "carry"]),
+    offloads=st.booleans(),
+    updates=st.sampled_from([1, 1, 2]),
 )
