@@ -17,8 +17,10 @@ _CHECKER = "offload_opt self-check"
 
 def with_pass(backend: Backend, *, shared: bool) -> Backend:
     """`backend` as one lowering finds it. A `shared` program may run in several processes."""
-    if usable := hook.is_wanted():
-        hook.register(backend.platform, backend.pass_stages)
+    usable = hook.is_wanted()
+    if usable and not hook.register(backend.platform, backend.pass_stages):
+        # For an absent TPU the pass means only marks. They stay, so that it is a TPU's program.
+        usable = not (_runs_here(backend) or backend.rewrites_steps)
     if usable and _runs_here(backend) and not threading.current_thread().name.startswith(_CHECKER):
         usable = _passes_everywhere() if shared else _passes_here()
     return dataclasses.replace(backend, uses_pass=usable)

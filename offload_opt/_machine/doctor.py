@@ -70,13 +70,18 @@ def examine() -> Iterator[str]:
 
     if _compat.SUPPORTS_XLA_PASS:
         cause = "it failed its check" if hook.is_wanted() else f"of {hook.VARIABLE}"
+        if hook.is_wanted() and not hook.register(backend.platform, backend.pass_stages):
+            cause = "this backend takes no passes"
         is_on = gate.with_pass(backend, shared=False).uses_pass
         yield f"XLA pass: {'on' if is_on else f'off, because {cause}'}"
     else:
         yield "XLA pass: off, since it needs JAX 0.11.2 to 0.12. Host code is slower without it"
 
     _check_parity()
-    yield "parity: matches plain optax in both modes, with NaN and infinite gradients"
+    yield (
+        "parity: matches plain optax in every mode, with masters, with gradients and weights on "
+        "the host, and with NaN and infinite gradients"
+    )
 
     link = measure.link_rate(_ELEMENTS)
     yield f"link bandwidth: {link:.1f} GB/s" + " (a copy within RAM: the CPU has no link)" * (
@@ -127,9 +132,8 @@ def _numa_nodes(cores: set[int]) -> list[int]:
 
 
 def _check_parity() -> None:
-    for mode in ("host", "stream"):
-        if not parity.non_finite_values_match(mode):
-            raise Unfit(
-                f'parity: mode="{mode}" differs from plain optax here. Do not train with it.'
-                + f" Try again with {hook.VARIABLE}=off." * hook.is_wanted()
-            )
+    if failure := next(parity.failures(), None):
+        raise Unfit(
+            f"parity: a step with {failure} differs from plain optax here. Do not train with it."
+            + f" Try again with {hook.VARIABLE}=off." * hook.is_wanted()
+        )

@@ -1,15 +1,31 @@
 """The check that the XLA pass must pass before its first use on an accelerator."""
 
+import contextlib
 import dataclasses
+from unittest import mock
 
 import jax
 import optax
 import pytest
 
+import offload_opt
 from offload_opt import _backends, _compat, offload
 from offload_opt._backends import cpu, gate
-from offload_opt._backends.xla_pass import hook, loops, proto, threads
+from offload_opt._backends.xla_pass import (
+    buffers,
+    dma,
+    hook,
+    in_place,
+    lifetimes,
+    loops,
+    overlap,
+    proto,
+    slice_code,
+    slice_writes,
+    threads,
+)
 from offload_opt._machine import parity
+from offload_opt._planner.targets import Target
 from tests.support import assert_close, random_tree, train
 from tests.support.xla_pass import needs_pass
 
@@ -62,6 +78,62 @@ def test_every_process_goes_without_it_if_one_does(monkeypatch, other):
     monkeypatch.setattr(parity, "pass_is_sound", lambda: True)
     monkeypatch.setattr(_compat, "every_process_value", lambda _, mine: [mine, other])
     assert str(gate.with_pass(_backends.named("cpu"), shared=True).uses_pass) == other
+
+
+def test_a_pass_that_cannot_be_registered_is_off(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("this plugin takes no passes")
+
+    monkeypatch.setattr(hook, "_registered", set())
+    monkeypatch.setattr(hook.xla, "register_hlo_module_transformation", refuse)
+    assert not gate.with_pass(_backends.named("cpu"), shared=False).uses_pass
+    assert proto.MARK not in lowered()
+
+
+REWRITES = {
+    buffers: ("_share_gradients", "_share_state"),
+    dma: ("fix_offsets",),
+    in_place: ("announce",),
+    lifetimes: ("shorten",),
+    loops: ("merge",),
+    overlap: ("give_fetches_buffers", "reorder"),
+    slice_code: ("rebuild",),
+    slice_writes: ("move_into_calls",),
+    threads: ("partition",),
+}
+
+
+def idle_rewrites(name):
+    """Compiles the first-use check. Returns the rewrites that changed nothing, and its opcodes."""
+    idle, opcodes, target = set(), set(), Target(name)
+
+    def watched(rewrite):
+        def run(*args):
+            if changed := rewrite(*args):
+                idle.discard(rewrite.__name__)
+            return changed
+
+        idle.add(rewrite.__name__)
+        return run
+
+    with contextlib.ExitStack() as patches:
+        for module, names in REWRITES.items():
+            for x in names:
+                patches.enter_context(mock.patch.object(module, x, watched(getattr(module, x))))
+        for case in parity.FIRST_USE:
+            tx, (params, batch) = case.offloaded(), jax.tree.map(target.abstract, case.arguments())
+            params = offload_opt.to_host(params) if case.host_weights else params
+            traced = case.step(tx).trace(params, offload_opt.abstract_state(tx, params), batch)
+            opcodes.update(i.op for i in target.compile(traced).module().code(on_host=False))
+    return idle, opcodes
+
+
+@pytest.mark.slow
+@pytest.mark.compiler("cuda")
+def test_the_check_takes_each_rewrite(compiler):
+    idle, opcodes = compiler(idle_rewrites, "H100")
+    assert not idle
+    assert {"copy-start", "async-start", "while"} <= opcodes
 
 
 def test_the_compile_cache_knows_the_source_and_the_cores(monkeypatch):
