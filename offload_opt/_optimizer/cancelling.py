@@ -3,11 +3,12 @@
 A centered variance, `sqrt(nu - mu**2)`, is such a case: rounded, the difference can be negative.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from offload_opt._compiler import control_flow, rules
+from offload_opt._compiler import rules
 from offload_opt._compiler.graph import Graph, Node, Value
+from offload_opt._optimizer import flow
 
 _ROOTS = ("sqrt", "rsqrt", "pow", "log")
 
@@ -21,28 +22,19 @@ class _Origin(NamedTuple):
 
 def find(graph: Graph, state: Iterable[Value]) -> set[Value]:
     """Those of the inputs `state` that must stay exact."""
-    return _follow(graph, {x: _Origin(frozenset([x])) for x in state if x.shape})
-
-
-def _follow(graph: Graph, origins: dict[Value, _Origin]) -> set[Value]:
     found: set[Value] = set()
-    for node in graph.nodes:
-        given = [origins.get(value, _Origin()) for value in node.inputs]
-        if node.bodies:
-            for body, at in zip(node.bodies, control_flow.operand_positions(node), strict=True):
-                origins.update(zip(body.inputs, (given[i] for i in at), strict=True))
-                found |= _follow(body, origins)
-                for outer, inner in zip(node.outputs, body.outputs, strict=False):
-                    origins[outer] = _joined(origins.get(x, _Origin()) for x in (outer, inner))
-            continue
-        state, opposed = _joined(given)
+
+    def rule(node: Node, given: Sequence[_Origin]) -> _Origin:
+        sources, opposed = _joined(given)
         if node.name in _ROOTS:
-            found |= opposed
+            found.update(opposed)
         if _is_square(node) or node.name == "sign" or not rules.is_elementwise(node):
             opposed = frozenset()
-        elif node.name == "sub" and all(x.state and x.state != state for x in given):
-            opposed = state
-        origins.update((x, _Origin(state, opposed)) for x in node.outputs if x.shape)
+        elif node.name == "sub" and all(x.state and x.state != sources for x in given):
+            opposed = sources
+        return _Origin(sources, opposed)
+
+    flow.follow(graph, {x: _Origin(frozenset([x])) for x in state if x.shape}, rule, _joined)
     return found
 
 

@@ -3,6 +3,8 @@
 Each function treats the rows of its arrays alone. Blocks lie along the last axis.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +20,10 @@ _SIGNED_TOP, _UNSIGNED_TOP = 125, 253
 _SIGN = 128
 _MARGIN = 2**-13
 """A value this near to a code, in steps, takes it. So what was decoded encodes as it was."""
+_COARSE = 16
+"""Below this code, one is over an eighth more than the last, so rounding can multiply a step."""
+_HEADROOM = 2
+"""How far a coarse numerator's quotient may exceed that of the block's scales."""
 
 
 def _blocks(x: Array, count: int) -> Array:
@@ -53,33 +59,80 @@ def _level(step: Array, signed: Array) -> Array:
     return jnp.where(signed, square, jnp.square(square))
 
 
-def encode(x: Array, scale: Array, count: Array) -> Array:
-    """Rounds up or down at random, and rightly on average, so that slow changes add up."""
+def _step_below(share: Array, signed: Array) -> Array:
+    """The largest code whose level is no more than `share`."""
+    root = jnp.sqrt(share)
+    return jnp.floor(_top(signed) * jnp.where(signed, root, jnp.sqrt(root)))
+
+
+def _noise(below: Array, count: Array) -> Array:
+    """Uniform from 0 to 1. It ignores the row, so that a piece rounds as the whole does."""
+    blocks = below.shape[-2:]
+    column = jnp.arange(math.prod(blocks), dtype=jnp.uint32).reshape(blocks)
+    seed = scramble(column + scramble(count.astype(jnp.uint32) + np.uint32(1)))
+    noise = (scramble(seed + below.astype(jnp.uint32)) >> 8).astype(jnp.float32) * 2**-24
+    return jnp.clip(noise, _MARGIN, 1 - _MARGIN)
+
+
+def encode(x: Array, scale: Array, count: Array | None = None) -> Array:
+    """Rounds up or down at random, and rightly on average, so that slow changes add up.
+
+    With no `count` to seed that, it rounds to the nearest code, which suits a single conversion.
+    """
     shape, scale = x.shape, scale[..., None]
     x = _blocks(x.astype(jnp.float32), scale.shape[-2])
     signed = jnp.signbit(scale)
     top, share = _top(signed), jnp.abs(x) / jnp.where(scale == 0, 1, jnp.abs(scale))
-    root = jnp.sqrt(share)
-    below = jnp.minimum(jnp.floor(top * jnp.where(signed, root, jnp.sqrt(root))), top - 1)
+    below = jnp.minimum(_step_below(share, signed), top - 1)
     low, high = _level(below, signed), _level(below + 1, signed)
-    column = jnp.arange(shape[-1], dtype=jnp.uint32).reshape(x.shape[-2:])
-    seed = scramble(column + scramble(count.astype(jnp.uint32) + np.uint32(1)))
-    noise = (scramble(seed + below.astype(jnp.uint32)) >> 8).astype(jnp.float32) * 2**-24
-    step = below + (share - low > (high - low) * jnp.clip(noise, _MARGIN, 1 - _MARGIN))
+    threshold = np.float32(0.5) if count is None else _noise(below, count)
+    # A divisor that wanders down among its coarsest codes multiplies the step, so those lean up.
+    leans_up = ~signed & (below < _COARSE)
+    threshold = jnp.where(leans_up, _for_reciprocal(threshold, low, high), threshold)
+    step = below + (share - low > (high - low) * threshold)
     step = jnp.where(signed | (x == 0), step, jnp.maximum(step, 1))  # Adam divides by these.
     step = jnp.where(jnp.isnan(x), top + 2, jnp.where(jnp.isinf(x), top + 1, step))
     step += jnp.where(_is_negative(x), np.float32(_SIGN), 0)
     return _reshaped(step.astype(jnp.uint8), shape)
 
 
+def _for_reciprocal(threshold: Array, low: Array, high: Array) -> Array:
+    """The threshold between two levels at which 1 / x, and not x, is right on average."""
+    return threshold * low / (threshold * low + (1 - threshold) * high)
+
+
+def _steps(codes: Array, scale: Array) -> tuple[Array, Array]:
+    """In blocks: each code without its sign, and whether its block has signs."""
+    signed = jnp.signbit(scale[..., None])
+    codes = _blocks(codes, scale.shape[-1])
+    return jnp.where(signed, codes % _SIGN, codes).astype(jnp.float32), signed
+
+
+def capped(
+    codes: Array, scale: Array, divisor: Array, divisor_scale: Array, *, power: float
+) -> Array:
+    """The `codes` of a moment that is divided by `divisor**power`, with its noise bounded.
+
+    A coarse code can be many times the value that it stands for. The quotient of the two scales
+    is no more than the block's largest true quotient, so a coarse code is cut to a small multiple
+    of that. The others are near enough to their values, and stay.
+    """
+    step, signed = _steps(codes, scale)
+    divisor_share = _level(*_steps(divisor, divisor_scale))
+    limit = _step_below(_HEADROOM * divisor_share**power, signed)
+    limit = jnp.where(signed, limit, jnp.maximum(limit, 1))  # As in `encode`.
+    excess = jnp.where((step < _COARSE) & (step > limit), step - limit, 0)
+    return codes - _reshaped(excess.astype(jnp.uint8), codes.shape)
+
+
 def decode(codes: Array, scale: Array, *, dtype: np.dtype) -> Array:
-    shape, scale = codes.shape, scale[..., None]
-    codes, signed = _blocks(codes, scale.shape[-2]), jnp.signbit(scale)
-    step, top = jnp.where(signed, codes % _SIGN, codes).astype(jnp.float32), _top(signed)
-    size = jnp.abs(scale) * _level(step, signed)
+    step, signed = _steps(codes, scale)
+    top = _top(signed)
+    size = jnp.abs(scale[..., None]) * _level(step, signed)
     size = jnp.where(signed | (step == 0), size, jnp.maximum(size, jnp.finfo(jnp.float32).tiny))
     size = jnp.where(step > top, jnp.where(step > top + 1, np.float32(np.nan), np.inf), size)
-    return _reshaped(jnp.where(signed & (codes >= _SIGN), -size, size).astype(dtype), shape)
+    is_negative = signed & (_blocks(codes, scale.shape[-1]) >= _SIGN)
+    return _reshaped(jnp.where(is_negative, -size, size).astype(dtype), codes.shape)
 
 
 def _bits(x: Array) -> Array:
@@ -87,7 +140,10 @@ def _bits(x: Array) -> Array:
 
 
 def correction(master: Array, *, dtype: np.dtype) -> Array:
-    """How many float32 values lie between a master and the parameter that it rounds to."""
+    """How many float32 values lie between a master and the parameter that it rounds to.
+
+    Near zero, float16 values are too far apart for that count. See docs/checkpoints.md.
+    """
     return jnp.clip(_bits(master) - _bits(rounded(master, dtype)), -(2**15), 2**15 - 1).astype(
         jnp.int16
     )

@@ -17,7 +17,7 @@ from offload_opt._compat import Array
 from offload_opt._compiler import rowwise, rules
 from offload_opt._compiler.graph import Value
 from offload_opt._flat import Flat, Path, PyTree, is_array
-from offload_opt._optimizer import cancelling, codes, masters
+from offload_opt._optimizer import cancelling, codes, masters, quotients
 from offload_opt._optimizer.options import Options
 from offload_opt._optimizer.staging import Traced, weights_in
 from offload_opt._state import known, owners
@@ -80,7 +80,7 @@ class Compact:
     def forms(self, params: PyTree) -> dict[Path, Form]:
         """For each array in the state of `inner`. It follows the data, and knows no names."""
         flat = Flat.of(params, ())
-        init = Traced.of(lambda p: (self.inner.init(self.widened(p)),), flat)
+        init = self._traced_init(flat)
         state = init.types(0)
         exact = self._kept_exact(flat, init)
         maker = {node.outputs[0]: node for node in init.graph.nodes if node.outputs}
@@ -109,8 +109,11 @@ class Compact:
         leaves = zip(init.outputs[0].items(), owners.find(state, flat), strict=True)
         return {path: form(path, value, owner) for (path, value), owner in leaves}
 
-    def _kept_exact(self, params: Flat, init: Traced) -> dict[Path, str]:
-        """The state that rounding would harm, and why."""
+    def _traced_init(self, params: Flat) -> Traced:
+        return Traced.of(lambda p: (self.inner.init(self.widened(p)),), params)
+
+    def _traced_update(self, params: Flat, init: Traced) -> Traced:
+        """One step of `inner`, to see what it does with its state."""
 
         def update(grads: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
             wide = self.widened(grads), state, self.widened(params)
@@ -120,13 +123,17 @@ class Compact:
                 return self.inner.update(*wide, value=jnp.ones(()))
 
         try:
-            step = Traced.of(update, params, init.types(0), params, keep=(1, 2))
+            return Traced.of(update, params, init.types(0), params, keep=(1, 2))
         except (AttributeError, TypeError, ValueError) as error:
             raise ValueError(
                 "state_bits=8 cannot tell which of this optimizer's state holds weights, because "
                 f"update(grads, state, params) does not run as it is: {str(error).rstrip('.')}. "
                 "Drop state_bits."
             ) from error
+
+    def _kept_exact(self, params: Flat, init: Traced) -> dict[Path, str]:
+        """The state that rounding would harm, and why."""
+        step = self._traced_update(params, init)
         state, weights = step.inputs[1], weights_in(step, init)
         opposed = cancelling.find(step.graph, (x for x in state.arrays if x not in weights))
         reasons = dict.fromkeys(opposed, "a root is taken of their difference")
@@ -150,10 +157,16 @@ class Compact:
         )
         return CompactState(jax.tree.map_with_path(pack, state), zeros, clock)
 
-    def types(self, params: PyTree) -> dict[Path, Any]:
-        """Of the state that `inner` takes."""
-        traced = Traced.of(lambda p: (self.inner.init(self.widened(p)),), Flat.of(params, ()))
-        return dict(traced.types(0).items())
+    def _capped(self, state: PyTree, params: Flat, init: Traced) -> PyTree:
+        """The encoded `state`, with each moment that is divided by another bounded by that one."""
+        step = self._traced_update(params, init)
+        leaves, structure = jax.tree.flatten_with_path(state, is_coded)
+        by_path = dict(leaves)
+        paths = {x: path for path, x in step.inputs[1].items() if is_coded(by_path.get(path))}
+        for pair, power in quotients.find(step.graph, paths).items():
+            numerator, divisor = (paths[value] for value in pair)
+            by_path[numerator] = capped(by_path[numerator], by_path[divisor], power)
+        return structure.unflatten(by_path.values())
 
     def update(
         self, grads: PyTree, state: CompactState, params: PyTree = None, **extra: object
@@ -162,7 +175,9 @@ class Compact:
             raise ValueError(
                 "master_dtype needs the parameters: call update(grads, state, params)."
             )
-        types, old = self.types(grads if params is None else params), state.corrections
+        flat = Flat.of(grads if params is None else params, ())
+        init = self._traced_init(flat)
+        types, old = dict(init.types(0).items()), state.corrections
         inner = jax.tree.map_with_path(
             lambda path, x: decoded(x, types[path].dtype) if is_coded(x) else x,
             state.inner,
@@ -185,7 +200,7 @@ class Compact:
             return encoded(new, old.codes.shape[-1] // old.scales.shape[-1], clock)
 
         inner = jax.tree.map(pack, state.inner, inner, is_leaf=is_coded)
-        return updates, CompactState(inner, corrections, clock)
+        return updates, CompactState(self._capped(inner, flat, init), corrections, clock)
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         return optax.GradientTransformationExtraArgs(self.init, cast(Any, self.update))
@@ -194,6 +209,12 @@ class Compact:
 def encoded(x: Array, block: int, clock: Array) -> Coded:
     scales = rowwise.call(codes.scales, x, block=block)
     return Coded(rowwise.call(codes.encode, x, scales, clock), scales)
+
+
+def capped(x: Coded, divisor: Coded, power: float) -> Coded:
+    if x.scales.shape != divisor.scales.shape:  # The bound compares a block with its own divisor.
+        return x
+    return x._replace(codes=rowwise.call(codes.capped, *x, *divisor, power=power))
 
 
 def decoded(x: Coded, dtype: np.dtype) -> Array:

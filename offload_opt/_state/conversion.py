@@ -81,7 +81,7 @@ def _encoded(x: Any, like: Any, put: Put) -> Array | Coded:
         return put(x, like)
     block = x.shape[-1] // like.scales.shape[-1]
     scales = put(_by_rows(functools.partial(codes.scales, block=block), x), like.scales)
-    coded = _by_rows(functools.partial(codes.encode, count=jnp.uint32(0)), x, scales)
+    coded = _by_rows(codes.encode, x, scales)
     return Coded(put(coded, like.codes), scales)
 
 

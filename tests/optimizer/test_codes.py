@@ -60,6 +60,20 @@ def test_slow_decay_still_decays(sign):
     assert (y / x)[x != 1].mean() == pytest.approx(0.999**1000, rel=0.02)
 
 
+def test_a_coarse_divisor_has_the_right_reciprocal_on_average():
+    x = np.full((1, 2**16), 6 * 253.0**-4, np.float32)  # Between codes 1 and 2.
+    x[:, :: codes.BLOCK] = 1
+    assert (x / through(x))[x != 1].mean() == pytest.approx(1, rel=0.05)
+
+
+def test_a_float16_master_is_exact_down_to_the_documented_size():
+    master = np.geomspace(1e-10, 1e-3, 4096, dtype=np.float32) * np.float32([[1], [-1]])
+    kept = codes.master(master.astype(jnp.float16), codes.correction(master, dtype=jnp.float16))
+    is_tiny, error = np.abs(master) < 2**-17, np.abs(kept - master)
+    assert error[is_tiny].max() <= 2**-25
+    assert np.all(error[~is_tiny] <= np.spacing(np.abs(master[~is_tiny])))
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_a_weight_and_its_correction_are_the_master(dtype):
     master = np.random.default_rng(0).normal(size=4096).astype(np.float32)
