@@ -1,32 +1,49 @@
 """Converts state to and from the compact form, a few rows of one leaf at a time."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from offload_opt import _compat
 from offload_opt._backends import hints
 from offload_opt._compact import Coded, CompactState, is_coded
 from offload_opt._compat import DEVICE, Array
-from offload_opt._flat import Flat, PyTree
+from offload_opt._flat import Flat, Path, PyTree, label
 from offload_opt._master import Masters, MasterState
 from offload_opt._optimizer import codes
-from offload_opt._optimizer.masters import each
 
 Put = Callable[[object, jax.ShapeDtypeStruct], Array]
 _ELEMENTS = 2**26
 
 
-def is_needed(state: PyTree, target: PyTree) -> bool:
-    return isinstance(state, CompactState) != isinstance(target, CompactState)
+def parts_to_convert(state: PyTree, target: PyTree) -> dict[Path, tuple[PyTree, PyTree]]:
+    """The state and the target of each optimizer that is compact in only one of the two trees.
+
+    A chain, a mask or a partition may hold any number of them, at any depth.
+    """
+    places = _compact_places(state) ^ _compact_places(target)
+    ours, theirs = (dict(_cut_at(tree, places)[0]) for tree in (state, target))
+    shared = places & ours.keys() & theirs.keys()
+    return {path: (part, theirs[path]) for path, part in ours.items() if path in shared}
+
+
+def _compact_places(tree: PyTree) -> set[Path]:
+    nodes = jax.tree.leaves_with_path(tree, lambda x: isinstance(x, CompactState))
+    return {path for path, x in nodes if isinstance(x, CompactState)}
+
+
+def _cut_at(tree: PyTree, places: Container[Path]) -> tuple[list[tuple[Path, PyTree]], PyTreeDef]:
+    """`tree` flattened, with whatever lies at each of `places` as one leaf."""
+    return jax.tree.flatten_with_path(tree, lambda at, _: at in places, is_leaf_takes_path=True)
 
 
 def difference(state: PyTree, target: PyTree) -> str | None:
-    """Why one cannot become the other."""
+    """Why one optimizer's state cannot become the other's."""
     compact, plain = (state, target) if isinstance(state, CompactState) else (target, state)
     weights = plain.master.weights if isinstance(plain, MasterState) else None
 
@@ -40,8 +57,30 @@ def difference(state: PyTree, target: PyTree) -> str | None:
 
 
 def convert(state: PyTree, target: PyTree, params: PyTree, put: Put) -> PyTree:
-    convert = _expanded if isinstance(state, CompactState) else _compacted
-    return convert(state, target, params, put)
+    """`state`, with each of its `parts_to_convert` in the form that `target` has."""
+    parts = parts_to_convert(state, target)
+    converted = {
+        path: (_expanded if isinstance(part, CompactState) else _compacted)(part, like, params, put)
+        for path, (part, like) in parts.items()
+    }
+    leaves, structure = _cut_at(state, parts)
+    return structure.unflatten(converted.get(path, x) for path, x in leaves)
+
+
+def _parameters_of(masters: PyTree, params: PyTree) -> PyTree:
+    """Each master's parameter, found by path, since a mask hides some from the optimizer."""
+    by_path = dict(Flat.of(params, ()).items())
+
+    def find(path: Path, master: Array) -> Array:
+        if path not in by_path or by_path[path].shape != master.shape:
+            raise ValueError(
+                f"{label('masters', path)} cannot be converted, because a wrapper gives its "
+                "optimizer other parameters than these. Call place on that optimizer alone, with "
+                "its part of the state and the parameters as it sees them."
+            )
+        return by_path[path]
+
+    return jax.tree.map_with_path(find, masters)
 
 
 def _inner(plain: PyTree) -> PyTree:
@@ -86,13 +125,13 @@ def _encoded(x: Any, like: Any, put: Put) -> Array | Coded:
 
 
 def _compacted(state: PyTree, target: CompactState, params: PyTree, put: Put) -> CompactState:
-    def correct(like: jax.ShapeDtypeStruct | None, weight: Array, param: Array) -> Array | None:
-        fn = functools.partial(codes.correction, dtype=param.dtype)
-        return None if like is None else put(_by_rows(fn, weight), like)
+    def correct(like: jax.ShapeDtypeStruct, weight: Array, param: Array) -> Array:
+        return put(_by_rows(functools.partial(codes.correction, dtype=param.dtype), weight), like)
 
     corrections = target.corrections
     if isinstance(state, MasterState):
-        corrections = each(correct, corrections, state.master.weights, params)
+        owners = _parameters_of(corrections, params)
+        corrections = jax.tree.map(correct, corrections, state.master.weights, owners)
     inner = jax.tree.map(functools.partial(_encoded, put=put), _inner(state), target.inner)
     return CompactState(inner, corrections, jnp.uint32(0))
 
@@ -102,19 +141,20 @@ def _expanded(state: CompactState, target: PyTree, params: PyTree, put: Put) -> 
         fn = functools.partial(codes.decode, dtype=like.dtype)
         return put(_by_rows(fn, *x) if is_coded(x) else x, like)
 
-    def master(like: jax.ShapeDtypeStruct | None, param: Array, correction: Array) -> Array | None:
-        if like is not None and isinstance(param, jax.ShapeDtypeStruct):
+    def master(like: jax.ShapeDtypeStruct, param: Array, correction: Array) -> Array:
+        if isinstance(param, jax.ShapeDtypeStruct):
             raise TypeError(
                 "With state_bits=8 a master is a correction to its parameter, so converting it "
                 "needs the real parameters, and these are abstract."
             )
-        return None if like is None else put(_by_rows(codes.master, param, correction), like)
+        return put(_by_rows(codes.master, param, correction), like)
 
     inner = jax.tree.map(decode, state.inner, _inner(target), is_leaf=is_coded)
     if not isinstance(target, MasterState):
         return inner
+    owners = _parameters_of(state.corrections, params)
+    weights = jax.tree.map(master, target.master.weights, owners, state.corrections)
     # With no fingerprint, the next step compares each master with its parameter, and keeps it.
-    weights = each(master, target.master.weights, params, state.corrections)
     return MasterState(inner, Masters(weights, np.uint32(0)))  # pyright: ignore
 
 

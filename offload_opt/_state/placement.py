@@ -12,7 +12,7 @@ from jax.sharding import Sharding
 from offload_opt import _compat
 from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, DEVICE_KIND, HOST, HOST_KIND, Array, Type
-from offload_opt._flat import Flat, PyTree
+from offload_opt._flat import Flat, PyTree, label
 from offload_opt._machine import capacity
 from offload_opt._state import checks, conversion, known, owners, variables
 
@@ -56,7 +56,7 @@ def place(tx: optax.GradientTransformation, state: PyTree, params: PyTree) -> Py
     """`state`, from NumPy, the device or another mesh, put where `tx.init(params)` puts it.
 
     A leaf that is already there is returned as it is. The state of the same optimizer with
-    another `state_bits` is converted.
+    another `state_bits` is converted, also inside a chain, a mask or a partition.
 
     Example:
       >>> params, plain = jnp.ones((256, 256)), optax.adam(1e-3)
@@ -66,16 +66,19 @@ def place(tx: optax.GradientTransformation, state: PyTree, params: PyTree) -> Py
     """
     checks.require_optimizer(tx, "place")
     target = abstract_state(tx, params)
-    if conversion.is_needed(state, target):
-        if difference := conversion.difference(state, target):
+    parts = conversion.parts_to_convert(state, target)
+    for path, (part, like) in parts.items():
+        if difference := conversion.difference(part, like):
             raise ValueError(
-                f"This state cannot be converted to the optimizer's, because {difference}. The two "
-                "optimizers must differ in state_bits alone."
+                f"This {label('state', path)} cannot be converted to the optimizer's, because "
+                f"{difference}. The two optimizers must differ in state_bits alone."
             )
+    if parts:
         capacity.require_room(Flat.of(target).arrays)
         state = conversion.convert(state, target, params, put)
-    elif conversion.has_other_blocks(state, target):
-        capacity.require_room(Flat.of(target).arrays)
+    if conversion.has_other_blocks(state, target):
+        if not parts:  # Or the room was found above, and the converted parts now fill some of it.
+            capacity.require_room(Flat.of(target).arrays)
         state = conversion.reblocked(state, target, put)
     found, targets = Flat.of(state), Flat.of(target)
     if difference := checks.first_difference(found, targets, "state", dtypes=True):
