@@ -6,11 +6,10 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
-import cloudpickle
-
+from offload_opt._planner import sending
 from offload_opt._planner.targets import ENVIRONMENT
 
 _MAIN = """
@@ -26,11 +25,17 @@ class CompilerFailure(RuntimeError):
     """The child process aborted or ran out of time."""
 
 
-def run(fn: Callable[..., object], *args: object, timeout: float) -> Any:
-    """`fn(*args)`, or its exception. Closures are sent by value."""
+def run(
+    fn: Callable[..., object],
+    *args: object,
+    timeout: float,
+    settings: Mapping[str, object] | None = None,
+) -> Any:
+    """`fn(*args)` under JAX's `settings`, or its exception. Closures are sent by value."""
     with tempfile.TemporaryDirectory(prefix="offload-opt-") as folder:
         request, reply = pathlib.Path(folder, "request"), pathlib.Path(folder, "reply")
-        request.write_bytes(pickle.dumps(sys.path) + cloudpickle.dumps((fn, args)))
+        parts = pickle.dumps(sys.path), pickle.dumps(settings or {}), sending.dumps((fn, args))
+        request.write_bytes(b"".join(parts))
         try:
             done = subprocess.run(
                 [sys.executable, "-P", "-c", _MAIN, request, reply],
@@ -62,9 +67,24 @@ def _cause(log: str) -> str:
     return next(fatal, lines[-1] if lines else "it printed nothing.")[:600]
 
 
-def serve(request: BinaryIO, reply: str) -> None:
+def _receive(request: BinaryIO) -> tuple[Callable[..., object], tuple[object, ...]]:
+    settings = pickle.load(request)
+    sending.adopt(settings)  # Before loading, or a captured float64 array would be narrowed.
     try:
         fn, args = pickle.load(request)
+    except Exception as error:
+        raise TypeError(
+            "plan compiles in another process, which could not load something that the function "
+            f"or the optimizer captures: {error!r}. Define that at the top level of a module that "
+            "can be imported, or make it inside the function."
+        ) from error
+    sending.adopt(settings)  # Loading imports modules, which may define or change settings.
+    return fn, args
+
+
+def serve(request: BinaryIO, reply: str) -> None:
+    try:
+        fn, args = _receive(request)
         answer = pickle.dumps((False, fn(*args)))
     except Exception as error:
         portable = type(error) if type(error).__module__ == "builtins" else RuntimeError

@@ -49,7 +49,8 @@ class Job:
     options: Options
     chip: Chip
     axes: dict[str, int]
-    x64: bool
+    settings: dict[str, object]
+    """The caller's `jax.config`, read in its own thread."""
     host_memory: int | None = None
     accumulate: int = 1
     skip_doubtful: bool = False
@@ -57,7 +58,6 @@ class Job:
 
 
 def estimate(job: Job, strategy: str) -> Estimate:
-    jax.config.update("jax_enable_x64", job.x64)
     target = Target(job.chip, job.axes)
     params = jax.tree.map(lambda x: _on(target, x, largest_axis=True), job.params)
     params = to_host(params) if CHOICES[strategy].weights else params

@@ -14,7 +14,7 @@ from offload_opt import _backends
 from offload_opt._flat import PyTree
 from offload_opt._machine import chips
 from offload_opt._optimizer.transform import OffloadedTransformation, engine_of, offload
-from offload_opt._planner import child, job, targets
+from offload_opt._planner import child, job, sending, targets
 from offload_opt._planner.choices import CHOICES, COMPACT, EXACT, STRATEGIES
 from offload_opt._planner.report import Estimate, Plan
 from offload_opt._state import checks, known
@@ -45,6 +45,7 @@ def plan(
     `state_bits=8`, as far as they can help. Those are the plan's `alternatives`.
 
     Everything is traced and compiled in child processes, so this process's JAX is not touched.
+    They get what `fn` captures and the caller's `jax.config`, and import modules afresh.
 
     Args:
       fn: the loss, `fn(params, *batch)`. With `is_step`, a whole step,
@@ -152,8 +153,10 @@ def prepare(
         optimizer if isinstance(optimizer, OffloadedTransformation) else offload(optimizer)
     )
     params, batch = jax.tree.map(_leaf, (params, tuple(batch)))
-    x64 = jax.config.values["jax_enable_x64"]
-    return job.Job(fn, is_step, params, batch, engine.inner, engine.options, chip, axes, x64, ram)
+    settings = sending.settings()
+    return job.Job(
+        fn, is_step, params, batch, engine.inner, engine.options, chip, axes, settings, ram
+    )
 
 
 def _leaf(x: Any) -> job.Leaf:
@@ -171,7 +174,7 @@ def estimate(
     say = progress or (lambda _: None)
     say(f"Compiling {strategy} for {task.chip.name}")
     try:
-        result = child.run(job.estimate, task, strategy, timeout=timeout)
+        result = child.run(job.estimate, task, strategy, timeout=timeout, settings=task.settings)
     except child.CompilerFailure as error:
         result = Estimate(strategy, None, error=str(error))
     answer = result.error or ("fits" if result.fits else "does not fit")
