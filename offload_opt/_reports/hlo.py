@@ -21,6 +21,7 @@ from offload_opt._compat import Shape
 from offload_opt._compiler.control_flow import RARE_SCOPE
 
 _COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-")
+_COPIES = ("copy", "copy-start")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +92,14 @@ class Instruction:
         return self.op == "async-start" and self.callees[0].on_host
 
     @property
+    def is_attention(self) -> bool:
+        """Whether it is cuDNN's fused attention, forward or backward."""
+        return self.target.startswith("__cudnn$fmha")
+
+    @property
     def is_matmul(self) -> bool:
-        if self.op in ("dot", "convolution") or self.target.startswith("__cublas"):
+        is_library = self.is_attention or self.target.startswith("__cublas")
+        if is_library or self.op in ("dot", "convolution"):
             return True
         return self.op == "fusion" and any(inner.is_matmul for inner in self.inside())
 
@@ -103,6 +110,17 @@ class Instruction:
             return 0
         crosses = self.is_host_call or any(x.on_host for x in self.ports)
         return sum(x.nbytes for x in self.ports if x.dims and not x.on_host) if crosses else 0
+
+    @property
+    def crosses_in_kernel(self) -> bool:
+        """On a GPU: whether its `link_bytes` are moved by the device's cores, and not by DMA.
+
+        DMA copies a whole array, or a slice whose offset XLA has noted for each turn of a loop.
+        """
+        if not self.link_bytes or self.is_host_call:
+            return False
+        work = [i for i in (self, *self.inside()) if not i.callees and i.op not in BOOKKEEPING]
+        return not all(i.op in _COPIES or "dynamic_slice_config" in i.config for i in work)
 
     @property
     def turns(self) -> int:

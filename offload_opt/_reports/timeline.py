@@ -3,12 +3,14 @@
 The device runs its kernels in order, and stops at the end of a transfer until that has finished.
 The link in each direction, and the host's CPU, each do one thing at a time, as soon as it can.
 A host call copies its operands out, computes, and copies its results back, one after another.
+A kernel that reads or writes host memory holds the device and the link at once.
 """
 
 from __future__ import annotations
 
 import bisect
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -53,11 +55,13 @@ class Timeline:
     busy: dict[str, float]
     events: list[Event] = dataclasses.field(repr=False)
     """The first 200,000."""
+    crossing_seconds: float = 0.0
+    """The part of the device's busy time in which its kernels only move data over the link."""
 
     @property
     def added_seconds(self) -> float:
         """How long the device waits for the link and the host."""
-        return max(self.seconds - self.busy[DEVICE], 0.0)
+        return max(self.seconds - self.busy[DEVICE] + self.crossing_seconds, 0.0)
 
     @property
     def busiest(self) -> str:
@@ -93,7 +97,7 @@ class Timeline:
 def replay(module: Module, speeds: Speeds) -> Timeline:
     clock = _Clock(speeds)
     clock.run(module.entry)
-    return Timeline(max(clock.free.values()), clock.busy, clock.events)
+    return Timeline(max(clock.free.values()), clock.busy, clock.events, clock.crossing_seconds)
 
 
 class _Clock:
@@ -103,6 +107,8 @@ class _Clock:
         self.busy: dict[str, float] = dict.fromkeys(RESOURCES, 0.0)
         self.taken: dict[str, list[tuple[float, float]]] = {name: [] for name in RESOURCES}
         self.events: list[Event] = []
+        self.crossing_seconds = 0.0
+        self.crosses_in_kernel = functools.cache(lambda i: i.crosses_in_kernel)
         self.stages: dict[Instruction, list[tuple[str, float]]] = {}
 
     def run(self, computation: Computation) -> None:
@@ -120,19 +126,28 @@ class _Clock:
                     self.stages[i] = _stages(i, self.speeds)
                 for resource, seconds in self.stages[i]:
                     now = self._use(resource, i.name, now, seconds)
+                if self.crosses_in_kernel(i):
+                    self._hold_device(i, until=now)
                 if i.done:
                     ends[i.done] = now
                 else:
                     self.free[DEVICE] = now
 
+    def _hold_device(self, kernel: Instruction, *, until: float) -> None:
+        """A kernel takes the device's cores on any stream, so no other runs until it ends."""
+        seconds = kernel.link_bytes / self.speeds.link_bytes
+        self.crossing_seconds += seconds
+        self._use(DEVICE, kernel.name, until - seconds, seconds)
+
     def _repeat(self, body: Computation, turns: int) -> None:
         """Nothing crosses from one turn to the next, so a long loop repeats its last turn."""
         for turn in range(turns):
-            before, busy = self.free[DEVICE], dict(self.busy)
+            before, busy, crossing = self.free[DEVICE], dict(self.busy), self.crossing_seconds
             self.run(body)
             if turn and (len(self.events) >= _MOST_EVENTS or turn > 1000):
                 left = turns - turn - 1
                 self.free[DEVICE] += left * (self.free[DEVICE] - before)
+                self.crossing_seconds += left * (self.crossing_seconds - crossing)
                 self.busy = {
                     name: now + left * (now - busy[name]) for name, now in self.busy.items()
                 }
@@ -228,7 +243,23 @@ def _unshaped(i: Instruction) -> Instruction:
     return _unshaped(i.operands[0]) if i.op in ("reshape", "bitcast") else i
 
 
+def _attention_flops(call: Instruction) -> int:
+    """Each of its matmuls pairs queries with keys, over the width of a key or of a value."""
+    config = call.config["cudnn_fmha_backend_config"]
+    batch, heads, queries, keys = map(int, config["intermediate_tensor_shape"]["dimensions"])
+    seen = min(int(config.get("sliding_window_length", 0)) or keys, keys)
+    pairs = queries * seen
+    if "CAUSAL" in config.get("mask_type", ""):  # The kernel skips what the mask hides.
+        pairs -= min(queries, seen) ** 2 // 2
+    key_width, value_width = (x.results[0].dims[-1] for x in call.operands[1:3])
+    # The backward call computes the scores again, and two gradients for each forward matmul.
+    over_keys, over_values = (3, 2) if "Backward" in call.target else (1, 1)
+    return 2 * batch * heads * pairs * (over_keys * key_width + over_values * value_width)
+
+
 def _flops(i: Instruction) -> int:
+    if i.is_attention:
+        return _attention_flops(i)
     if i.op == "fusion":
         return sum(_flops(x) for x in i.callees[0].instructions if x.is_matmul)
     if i.op == "dot":

@@ -18,7 +18,11 @@ MATMUL = "dot{0} = f32[] dot(g, g), lhs_contracting_dims={{0}}, rhs_contracting_
 
 
 def line(word):
-    """[ and ] start and end a host call, < a fetch, > a store, and ) either. m is a matmul."""
+    """[ and ] start and end a host call, < a fetch, > a store, and ) either. m is a matmul.
+
+    k starts a kernel that reads the host, d a slice's DMA, and | ends either.
+    w is a kernel that writes to the host.
+    """
     kind, n = word[0], word[1:]
     return {
         "m": MATMUL.format(n),
@@ -29,16 +33,31 @@ def line(word):
         ">": f"start{n} = ({H}, {D}, u32[]) copy-start(g)",
         ")": f"end{n} = {D} copy-done(start{n})",
         "}": f"end{n} = {H} copy-done(start{n})",
+        "k": f"start{n} = (({H}), {D}, u32[]) fusion-start(state), kind=kLoop, calls=code{n}",
+        "d": f"start{n} = (({H}), {D}, u32[]) fusion-start(state), kind=kLoop, calls=code{n}",
+        "|": f"end{n} = {D} fusion-done(start{n})",
+        "w": f"write{n} = {H} fusion(g), kind=kLoop, calls=code{n}",
     }[kind]
 
 
-def replay(words, turns=1):
-    code = (
-        f"code{word[1:]} {{\n a = {D} parameter(0)\n b = {D} parameter(1)\n c = {D} add(a, b)\n"
-        f' d = {D} negate(c)\n ROOT t = ({D}, {D}) tuple(d, c)\n}}, execution_thread="host"\n'
-        for word in words.split()
-        if word[0] == "["
+def callee(word):
+    read = (
+        f"a = {H} parameter(0)\n at = s32[] constant(0)\n"
+        f"ROOT b = {D} dynamic-slice(a, at), dynamic_slice_sizes={{1000}}"
     )
+    body = {
+        "[": f"a = {D} parameter(0)\n b = {D} parameter(1)\n c = {D} add(a, b)\n"
+        f"d = {D} negate(c)\n ROOT t = ({D}, {D}) tuple(d, c)",
+        "k": read,
+        "d": read + ', backend_config={"dynamic_slice_config":{"loop_index":"0"}}',
+        "w": f"a = {D} parameter(0)\n ROOT b = {H} negate(a)",
+    }.get(word[0])
+    thread = ', execution_thread="host"' if word[0] == "[" else ""
+    return f"code{word[1:]} {{\n{body}\n}}{thread}\n" if body else ""
+
+
+def replay(words, turns=1):
+    code = map(callee, words.split())
     pair, steps = f"({D}, {H})", "\n".join(map(line, words.split()))
     text = f"""HloModule step, is_scheduled=true
     {"".join(code)}
@@ -88,6 +107,50 @@ def test_small_schedules(schedule, seconds, added, busiest):
 def test_a_loop_repeats_its_turn(turns):
     found = replay("[1 m2 ]1", turns)
     assert (found.seconds, found.busy["host CPU"]) == (4.5 * turns, 2.5 * turns)
+
+
+@pytest.mark.parametrize("turns", [1, 10**6])
+@pytest.mark.parametrize(
+    ("schedule", "seconds", "device", "link"),
+    [
+        ("d1 m2 |1", 2, 2, "link to device"),  # DMA hides behind the matmul.
+        ("k1 m2 |1", 3, 3, "link to device"),
+        ("w1 m2", 3, 3, "link to host"),
+        (">1 k2 |2 m3 }1", 3, 3, "link to device"),
+    ],
+)
+def test_a_kernel_that_crosses_the_link_holds_the_device(schedule, seconds, device, link, turns):
+    found = replay(schedule, turns)
+    assert (found.seconds, found.busy["device"]) == (seconds * turns, device * turns)
+    assert (found.busy[link], found.added_seconds) == (turns, (seconds - 2) * turns)
+
+
+# Two sequences, four heads of width 10, and 50 queries and keys: a whole matmul takes 400 s.
+@pytest.mark.parametrize(
+    ("target", "mask", "window", "seconds"),
+    [
+        ("Softmax", "NO_MASK", 0, 2 * 400),
+        ("SoftmaxBackward", "NO_MASK", 0, 5 * 400),
+        ("ScaleBiasSoftmax", "CAUSAL", 0, 2 * 200),
+        ("SoftmaxDropoutBackward", "PADDING_CAUSAL", 10, 5 * 72),
+    ],
+)
+def test_cudnns_attention_is_matmul_work(target, mask, window, seconds):
+    config = {
+        "intermediate_tensor_shape": {"dimensions": ["2", "4", "50", "50"]},
+        "mask_type": mask,
+        "sliding_window_length": window,
+    }
+    module = hlo.Module.parse(f"""HloModule step, is_scheduled=true
+    ENTRY main {{
+      q = bf16[2,50,4,10] parameter(0)
+      kv = bf16[2,50,1,10] parameter(1)
+      ROOT out = (bf16[2,4,50,10], u8[0]) custom-call(q, kv, kv),
+        custom_call_target="__cudnn$fmha{target}",
+        backend_config={json.dumps({"cudnn_fmha_backend_config": config})}
+    }}""")
+    assert module.entry.root.is_matmul
+    assert timeline.replay(module, SPEEDS).busy["device"] == seconds
 
 
 def test_the_trace_has_a_row_for_each_resource(tmp_path):
