@@ -85,7 +85,7 @@ def encode(x: Array, scale: Array, count: Array | None = None) -> Array:
     top, share = _top(signed), jnp.abs(x) / jnp.where(scale == 0, 1, jnp.abs(scale))
     below = jnp.minimum(_step_below(share, signed), top - 1)
     low, high = _level(below, signed), _level(below + 1, signed)
-    threshold = np.float32(0.5) if count is None else _noise(below, count)
+    threshold = jnp.float32(0.5) if count is None else _noise(below, count)
     # A divisor that wanders down among its coarsest codes multiplies the step, so those lean up.
     leans_up = ~signed & (below < _COARSE)
     threshold = jnp.where(leans_up, _for_reciprocal(threshold, low, high), threshold)

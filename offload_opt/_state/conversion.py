@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import PyTreeDef
 
 from offload_opt import _compat
 from offload_opt._backends import hints
@@ -37,7 +36,7 @@ def _compact_places(tree: PyTree) -> set[Path]:
     return {path for path, x in nodes if isinstance(x, CompactState)}
 
 
-def _cut_at(tree: PyTree, places: Container[Path]) -> tuple[list[tuple[Path, PyTree]], PyTreeDef]:
+def _cut_at(tree: PyTree, places: Container[Path]) -> tuple[list[tuple[Path, PyTree]], Any]:
     """`tree` flattened, with whatever lies at each of `places` as one leaf."""
     return jax.tree.flatten_with_path(tree, lambda at, _: at in places, is_leaf_takes_path=True)
 
