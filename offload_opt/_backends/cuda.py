@@ -13,16 +13,18 @@ from jaxlib import xla_client
 from offload_opt._backends.record import Backend
 from offload_opt._backends.xla_pass import hook
 from offload_opt._machine.chips import GIB, Chip
-from offload_opt._machine.need import Pool
+from offload_opt._machine.need import PREALLOCATE, Pool
 
 _LIMIT, _PREALLOCATE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE"
 
 
 def _pool() -> Pool:
-    whole = os.environ.get(_PREALLOCATE, "").lower() in ("1", "true")
+    by_xla, by_us = (
+        os.environ.get(name, "").lower() in ("1", "true") for name in (_PREALLOCATE, PREALLOCATE)
+    )
     text = os.environ.get(_LIMIT, "").strip()
-    limit = int(text) if text.isdecimal() else 16 if whole else 64
-    return Pool(limit * GIB, whole, _LIMIT, _PREALLOCATE)
+    limit = int(text) if text.isdecimal() else 16 if by_xla else 64
+    return Pool(limit * GIB, by_xla or by_us, _LIMIT, _PREALLOCATE, preallocates_transfers=by_xla)
 
 
 class _Compiler:

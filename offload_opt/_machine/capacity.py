@@ -1,7 +1,9 @@
 """Refuses state that the host cannot hold, before any of it is allocated."""
 
 import collections
+import concurrent.futures
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Iterable
@@ -11,15 +13,17 @@ import jax
 
 from offload_opt import _backends
 from offload_opt._compat import HOST_KIND
+from offload_opt._machine import pinning
 from offload_opt._machine.host_memory import available_ram
-from offload_opt._machine.need import Need
+from offload_opt._machine.need import Need, Pool
 from offload_opt._units import format_bytes
 
 _most_arrays = [0]
-"""The most bytes a device that have been let through. A pool keeps them after they are freed."""
+"""The sizes of the most arrays a device that were let through. A pool keeps their room."""
 
 
 def require_host_memory(device: Any) -> None:
+    """Checks that there is some, and readies its pool. Comes before the first host array."""
     kinds = [memory.kind for memory in device.addressable_memories()]
     if HOST_KIND not in kinds:
         raise RuntimeError(
@@ -27,6 +31,35 @@ def require_host_memory(device: Any) -> None:
             "so state cannot be offloaded. Run on a TPU, a CUDA GPU or the CPU, or use the plain "
             "optimizer."
         )
+    _preallocate()
+
+
+@functools.cache
+def _preallocate() -> None:
+    """Once in a process, if the settings ask for it."""
+    devices = jax.local_devices()
+    pool = _backends.named(devices[0].platform).pool()
+    if not (pool and pool.preallocated):
+        return
+    if (size := len(devices) * pool.limit) > (ram := available_ram()):
+        raise MemoryError(
+            f"{pool.limit_variable} asks for {format_bytes(size)} of pinned memory in all, and "
+            f"{format_bytes(ram)} of RAM is available. Lower it."
+            + f" Also, {_pinned_again(pool)}."
+            * pool.preallocates_transfers
+        )
+    # A new thread has none of the caller's meshes or traces.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        thread.submit(pinning.take_whole, pool, devices).result()
+
+
+def ram_for_pools(devices: int) -> float:
+    """The RAM that is available, with what the pools have taken already, which is there for us."""
+    if not (pool := _backends.likely().pool()):
+        return available_ram()
+    _preallocate()
+    sizes = max(_most_arrays, _held_sizes(), key=sum)
+    return available_ram() + Need(sum(sizes), devices=devices, state_sizes=tuple(sizes)).ram(pool)
 
 
 def shard_bytes(leaf: jax.ShapeDtypeStruct) -> int:
@@ -42,29 +75,36 @@ def require_room(
 
     `gradients` and `staging` are bytes a device. They are estimates, so for them it only warns.
     """
-    new, pool = _by_device(leaves), _backends.likely().pool()
-    if not new.total():
+    new, pool = _sizes_by_device(leaves), _backends.likely().pool()
+    if not (total := sum(map(sum, new.values()))):
         return
-    held = _by_device(jax.live_arrays()) if pool else collections.Counter()
-    state = max((new + held).values()) if pool else new.total() // len(new)
-    need = Need(state, devices=len(new))
-    if shortage := _shortage(need, held):
-        amount = f"{format_bytes(new.total())} ({new.total():,} bytes)"
+    if pool:
+        held = _sizes_by_device(jax.live_arrays())
+        sizes = max((held[device] + new[device] for device in new), key=sum)
+    else:
+        sizes = [total // len(new)]
+    need = Need(sum(sizes), devices=len(new))
+    if shortage := _shortage(need):
+        amount = f"{format_bytes(total)} ({total:,} bytes)"
         raise MemoryError(f"The offloaded state needs {amount} on this host, and {shortage}")
-    step = dataclasses.replace(need, gradients=gradients, staging=staging if pool else 0)
-    if shortage := _shortage(step, held):
+    # The gaps between arrays are an estimate too, since they depend on the pool's history.
+    step = dataclasses.replace(
+        need, gradients=gradients, staging=staging if pool else 0, state_sizes=tuple(sizes)
+    )
+    if shortage := _shortage(step):
         warnings.warn(f"The state fits, but a step may need {step}, and {shortage}", stacklevel=2)
-    _most_arrays[0] = max(_most_arrays[0], state)
+    _most_arrays[:] = max(_most_arrays, sizes, key=sum)
 
 
 def shortage_for_a_copy(leaves: Iterable[jax.Array]) -> str | None:
     """Why the host `leaves` cannot be held twice, if they cannot."""
-    copied, pool = _by_device(leaves), _backends.likely().pool()
-    if not copied.total():
+    copies = _sizes_by_device(leaves)
+    copied = max(copies.values(), key=sum, default=[])
+    if not sum(copied):
         return None
-    held = _by_device(jax.live_arrays()) if pool else collections.Counter()
-    state = max(held.values(), default=0)
-    return _shortage(Need(state, save_copy=max(copied.values()), devices=len(copied)), held)
+    held = _held_sizes() if _backends.likely().pool() else []
+    sizes = (*held, *copied)
+    return _shortage(Need(sum(sizes), devices=len(copies), state_sizes=sizes))
 
 
 def staging_for(params: Iterable[jax.ShapeDtypeStruct]) -> int:
@@ -72,32 +112,48 @@ def staging_for(params: Iterable[jax.ShapeDtypeStruct]) -> int:
     return sum(2 * shard_bytes(x) // (x.shape[0] if x.ndim > 2 else 1) for x in params if x.size)
 
 
-def _by_device(leaves: Iterable[Any]) -> collections.Counter[object]:
-    found: collections.Counter[object] = collections.Counter()
+def _sizes_by_device(leaves: Iterable[Any]) -> collections.defaultdict[object, list[int]]:
+    """The bytes of each shard that is in host memory."""
+    sizes = collections.defaultdict(list)
     for leaf in leaves:
         if leaf.sharding.memory_kind == HOST_KIND:
-            found.update(dict.fromkeys(leaf.sharding.addressable_devices, shard_bytes(leaf)))
-    return found
+            for device in leaf.sharding.addressable_devices:
+                sizes[device].append(shard_bytes(leaf))
+    return sizes
 
 
-def _shortage(need: Need, held: collections.Counter[object]) -> str | None:
-    pool, ram = _backends.likely().pool(), available_ram()
-    if pool:  # What a pool has taken already is not available, but is there for us.
-        ram += need.devices * pool.size_for(max([_most_arrays[0], *held.values()]))
+def _held_sizes() -> list[int]:
+    """Of the live host arrays, on the device that has the most."""
+    return max(_sizes_by_device(jax.live_arrays()).values(), key=sum, default=[])
+
+
+def _shortage(need: Need) -> str | None:
+    """Why `need` does not fit under the present settings, and what to do. None if it fits."""
+    pool, ram = _backends.likely().pool(), ram_for_pools(need.devices)
+    is_over_limit = pool is not None and need.pool_size(pool) > pool.limit
+    if need.ram(pool) <= ram and not is_over_limit:
+        return None
     exact = pool and pool.exactly(need.arrays)
-    if need.ram(exact) > ram and need.ram(pool) > ram:
+    if not (pool and exact) or need.ram(exact) > ram:
         return (
             f"{format_bytes(ram)} of RAM is available. Shrink the state with state_bits=8, keep "
             "part of it on the device with device_budget=, shard replicated state with "
             "state_sharding=, or use more hosts."
         )
-    if not (pool and exact) or (need.arrays <= pool.limit and need.ram(pool) <= ram):
-        return None
-    cause = (
-        f"the pinned pool stops at {format_bytes(pool.limit)} a device"
-        if need.arrays > pool.limit
-        else f"pinned pools grow in powers of two, to {format_bytes(need.ram(pool))} of the "
-        f"{format_bytes(ram)} of RAM available"
+    share = f"{format_bytes(need.ram(pool))} of the {format_bytes(ram)} of RAM available"
+    if is_over_limit:
+        cause = f"the pinned pool stops at {format_bytes(pool.limit)} a device"
+    elif pool.preallocates_transfers:
+        cause = f"{_pinned_again(pool)}, which makes {share}"
+    elif pool.preallocated:
+        cause = f"the pinned pools take {share}"
+    else:
+        cause = f"pinned pools grow in powers of two, to {share}"
+    return (
+        f"{cause}. Set {exact.assignments} before JAX starts, with a higher limit if you pin "
+        "other arrays."
     )
-    settings = " ".join(f"{name}={value}" for name, value in exact.settings.items())
-    return f"{cause}. Set {settings} before JAX starts, and more for all else that is pinned."
+
+
+def _pinned_again(pool: Pool) -> str:
+    return f"{pool.preallocate_variable}=true pins the limit once more, for transfers"

@@ -43,7 +43,7 @@ def examine() -> Iterator[str]:
     if chips.identify(device.device_kind) is None and backend.has_link:
         yield f"chip: unknown. Until you set {rates.VARIABLE} as below, rates are a guess"
 
-    ram, pool = capacity.available_ram(), backend.pool()
+    ram, pool = capacity.ram_for_pools(jax.local_device_count()), backend.pool()
     yield (
         f"host memory: {_size(ram, 'unknown')} of RAM available; pinned pool limit: "
         f"{_size(pool.limit if pool else math.inf, 'none')}"
@@ -54,9 +54,8 @@ def examine() -> Iterator[str]:
             f"room: AdamW with masters for {count * need.devices / 1e9:.1f}B parameters in 32 "
             f"scanned layers, which is {need}"
         )
-        if pool and (need.arrays > pool.limit or need.ram(pool) > ram):
-            exact = pool.exactly(need.arrays).settings
-            words = " ".join(f"{name}={value}" for name, value in exact.items())
+        if pool and (need.pool_size(pool) > pool.limit or need.ram(pool) > ram):
+            words = pool.exactly(need.arrays).assignments
             settings.append(f"export {words}  # for that model; plan prints them for yours")
 
     cores = _compat.usable_cores()

@@ -90,8 +90,12 @@ class Executable:
 
     def host_need(self, devices: int = 1) -> Need:
         """For a host with this many devices."""
-        staging = sum(call.link_bytes for call in self.module().host_calls())
-        return Need(self.host_arguments, self.host_peak - self.host_arguments, staging, 0, devices)
+        calls = (x for x in self.module().code(on_host=False) if x.is_host_call)
+        staged = tuple(x.nbytes for call in calls for x in call.ports if x.dims and not x.on_host)
+        temporaries = self.host_peak - self.host_arguments
+        return Need(
+            self.host_arguments, temporaries, sum(staged), devices=devices, staging_sizes=staged
+        )
 
 
 class Target:

@@ -67,11 +67,11 @@ def test_a_pool_that_would_double_past_the_ram_is_made_exact(gpu_host, monkeypat
     gpu_host(50)
     with pytest.raises(MemoryError, match=r"powers of two, to 64\.0 GiB") as refusal:
         capacity.require_room(pinned(33))
-    settings = dict(re.findall(r"(XLA\w+)=(\w+)", str(refusal.value)))
-    assert list(settings.values()) == ["34", "true"]
+    settings = dict(re.findall(r"([A-Z_]+)=(\w+)", str(refusal.value)))
+    assert list(settings.values()) == ["34", "false", "true"]
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    gpu_host(50 - 34)  # The runtime takes that pool as it starts.
+    gpu_host(50 - 34)  # That pool is taken before the check.
     capacity.require_room(pinned(33))
 
 
@@ -89,10 +89,27 @@ def test_what_a_step_adds_is_counted(gpu_host, more):
         capacity.require_room(pinned(30), **{more: 20 * GIB})
 
 
+def test_the_runtimes_own_preallocation_is_named_when_it_takes_the_ram(gpu_host, monkeypatch):
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE", "true")
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "20")
+    gpu_host(42 - 2 * 20)
+    with pytest.warns(UserWarning, match=r"once more.* 44\.0 GiB .*PREALLOCATE=false"):
+        capacity.require_room(pinned(19), staging=4 * GIB)
+
+
+def test_gaps_that_would_overrun_the_limit_are_a_warning(gpu_host):
+    gpu_host(1000)
+    # Regions of 16, 16 and 32 GiB hold five of these, though seven are less than 64 GiB.
+    with pytest.warns(UserWarning, match=r"stops at 64\.0 GiB"):
+        capacity.require_room(7 * pinned(9))
+
+
 def test_the_count():
     pool = Pool(64 * GIB, False, "", "")
     need = Need(state=19 * GIB, staging=19 * GIB, devices=2)
     assert need.ram(pool) == 2 * (32 + 32) * GIB
+    doubled = Pool(20 * GIB, True, "", "", preallocates_transfers=True)
+    assert need.ram(doubled) == (2 * (20 + 32) + 20) * GIB
     assert need.ram(pool.exactly(need.arrays)) == 2 * (20 + 32) * GIB
     assert Need(3, 2, 100, 3).ram(None) == 8
 
