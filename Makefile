@@ -8,12 +8,15 @@ OPTAX_TESTS := optax._src.alias_test optax.contrib._common_test \
 comma := ,
 INSTALLED := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: train finetune test test-accelerator test-exhaustive conformance bench bench-memory constraints
+.PHONY: install train finetune test test-accelerator test-emulated test-exhaustive conformance bench \
+	bench-memory constraints
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --no-compile -c constraints.txt -e '.[$(EXTRAS)]'
 	touch $@
+
+install: $(INSTALLED)
 
 train: $(INSTALLED)
 	$(BIN)/python recipes/finetune_gpt2.py $(ARGS)
@@ -26,6 +29,11 @@ test: $(INSTALLED)
 
 test-accelerator: $(INSTALLED)
 	$(BIN)/python -m pytest -q --accelerator $(ARGS)
+
+test-emulated:
+	$(MAKE) install EXTRAS=$(EXTRAS),cuda
+	SOFTGPU_DEVICES=2 SOFTGPU_SEED=1 tests/softgpu/run $(BIN)/python -m pytest -q --accelerator \
+		tests/emulated $(ARGS)
 
 test-exhaustive: $(INSTALLED)
 	EXAMPLES_FACTOR=3 $(BIN)/python -m pytest -q -n 2 --exhaustive $(ARGS)

@@ -30,6 +30,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
+        if item.get_closest_marker("emulated"):  # tests/softgpu/run sets the variable.
+            return config.getoption("--accelerator") and "SOFTGPU_LIBRARIES" in os.environ
         if config.getoption("--accelerator"):
             return item.get_closest_marker("accelerator")
         return config.getoption("--exhaustive") or not item.get_closest_marker("exhaustive")
