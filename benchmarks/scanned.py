@@ -53,7 +53,8 @@ ROWS = {
 }
 
 
-def measure(row: Row, depth: int | None, sequences: int) -> tuple[str, timeline.Timeline]:
+def trace(row: Row, depth: int | None, sequences: int) -> tuple[Target, Any, int]:
+    """The row's card, its traced step, and its number of parameters."""
     target, layers = Target("H100", {"data": row.devices}), depth or llama.SIZES[row.size].layers
     model = dataclasses.replace(llama.SIZES[row.size], layers=layers)
     contender = contenders.for_bfloat16(row.contender, row.clip, row.state_bits)
@@ -72,11 +73,16 @@ def measure(row: Row, depth: int | None, sequences: int) -> tuple[str, timeline.
         jax.ShapeDtypeStruct((sequences * row.devices, 1024), jnp.int32), PartitionSpec("data")
     )
     os.environ.setdefault(rates.VARIABLE, str(rates.of_chip(target.chip)))  # For mode="auto".
-    began = time.perf_counter()
     step = offload_opt.jit(llama.step(model, contender), donate_argnums=(0, 1))
     traced = step.trace(params, offload_opt.abstract_state(contender.tx, params), tokens)
+    return target, traced, model.size
+
+
+def measure(row: Row, depth: int | None, sequences: int) -> tuple[str, timeline.Timeline]:
+    began = time.perf_counter()
+    target, traced, size = trace(row, depth, sequences)
     compiled = target.compile(traced, overlap=row.devices == 1)
-    module, count, peak = compiled.module(), model.size / row.devices, compiled.device_peak
+    module, count, peak = compiled.module(), size / row.devices, compiled.device_peak
     modelled = timeline.replay(module, timeline.Speeds.of(target.chip, rates.of_chip(target.chip)))
     return (
         f"compiled in {time.perf_counter() - began:.0f} s; device {peak / 2**30:5.1f} GiB "

@@ -14,6 +14,7 @@ from tests import support
 from tests.support import HOST, assert_close, compiling, import_nnx, kinds, scanned
 from tests.support.xla_pass import needs_pass
 
+pytestmark = pytest.mark.accelerator
 TOKENS = np.arange(16)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import math
 import os
 import pathlib
 
@@ -88,6 +89,8 @@ def train(tx, params, steps=3, state=None):
 
 
 def make_mesh(explicit=False, **axes):
+    if math.prod(axes.values()) > jax.device_count():
+        pytest.skip(f"needs a mesh of {axes}")
     types = (AxisType.Explicit if explicit else AxisType.Auto,) * len(axes)
     return jax.make_mesh(tuple(axes.values()), tuple(axes), axis_types=types)
 
