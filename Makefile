@@ -30,13 +30,15 @@ test: $(INSTALLED)
 test-accelerator: $(INSTALLED)
 	$(BIN)/python -m pytest -q --accelerator $(ARGS)
 
+# With --exhaustive among ARGS: also random shapes, and every test that is meant for a real card.
 test-emulated:
 	$(MAKE) install EXTRAS=$(EXTRAS),cuda
-	SOFTGPU_DEVICES=2 SOFTGPU_SEED=1 tests/softgpu/run $(BIN)/python -m pytest -q --accelerator \
-		tests/emulated $(ARGS)
+	SOFTGPU_DEVICES=4 SOFTGPU_SEED=1 tests/softgpu/run $(BIN)/python -m pytest -q -n 2 --dist worksteal \
+		--accelerator $(if $(findstring --exhaustive,$(ARGS)),,tests/emulated) $(ARGS)
 
 test-exhaustive: $(INSTALLED)
 	EXAMPLES_FACTOR=3 $(BIN)/python -m pytest -q -n 2 --exhaustive $(ARGS)
+	$(MAKE) test-emulated ARGS="--exhaustive $(ARGS)"
 
 conformance: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n 2 -p tests.conformance --pyargs $(OPTAX_TESTS) $(ARGS)

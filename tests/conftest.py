@@ -30,11 +30,15 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
+        if item.get_closest_marker("exhaustive") and not config.getoption("--exhaustive"):
+            return False
         if item.get_closest_marker("emulated"):  # tests/softgpu/run sets the variable.
             return config.getoption("--accelerator") and "SOFTGPU_LIBRARIES" in os.environ
         if config.getoption("--accelerator"):
-            return item.get_closest_marker("accelerator")
-        return config.getoption("--exhaustive") or not item.get_closest_marker("exhaustive")
+            return item.get_closest_marker("accelerator") and not item.get_closest_marker(
+                "compiler"
+            )
+        return True
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)

@@ -31,6 +31,7 @@ from tests.support import (
 ocp = pytest.importorskip("orbax.checkpoint").v1
 from offload_opt import checkpoint  # noqa: E402
 
+pytestmark = pytest.mark.accelerator
 INNER = optax.chain(optax.clip(1.0), optax.adamw(0.01))
 TX = offload(INNER, min_size=0)
 

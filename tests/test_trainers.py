@@ -24,6 +24,7 @@ eqx = pytest.importorskip("equinox")
 import offload_opt.linen  # noqa: E402
 import offload_opt.nnx  # noqa: E402
 
+pytestmark = pytest.mark.accelerator
 X = jnp.linspace(-1, 1, 8 * 16).reshape(8, 16)
 INNER = optax.adamw(0.01)
 TX = offload_opt.offload(INNER, min_size=0)
