@@ -12,7 +12,7 @@ import optax
 
 import offload_opt
 from offload_opt import checkpoint
-from offload_opt._planner import child
+from offload_opt._tools.planner import child
 
 LEAF: Any = jax.ShapeDtypeStruct((1024, 2048), jnp.float32)
 

@@ -8,9 +8,9 @@ from jax.experimental.xla_metadata import set_xla_metadata
 import offload_opt
 from benchmarks import pytorch, timing
 from offload_opt import _compat
-from offload_opt._backends.xla_pass import hook, proto
-from offload_opt._compiler import slicing
-from offload_opt._machine import measure
+from offload_opt._compiler.analysis import slicing
+from offload_opt._hlo import hook, proto
+from offload_opt._tools import measure
 
 SHAPES = [(2048, 4096)] * 8
 MICRO_STEPS = 8

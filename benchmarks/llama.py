@@ -8,7 +8,7 @@ import optax
 
 import offload_opt
 from benchmarks.contenders import Contender
-from offload_opt._planner.models import Transformer
+from offload_opt._models.models import Transformer
 
 
 def _llama(layers: int, width: int, hidden: int, heads: int, vocab: int = 32768) -> Transformer:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from benchmarks import reference
-from offload_opt._machine import chips
-from offload_opt._planner import child, targets
+from offload_opt._hardware import chips
+from offload_opt._tools.planner import child, targets
 
 WORKLOADS: dict[str, tuple[dict[str, Any], list[str]]] = {
     "separate": ({}, ["optax", "guide streaming", "one region", "apply", "update", "stream"]),

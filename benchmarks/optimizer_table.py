@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 import offload_opt
 from offload_opt import _compat
-from offload_opt._reports.explain import step_traffic
+from offload_opt._tools.explain import step_traffic
 from tests.support import optimizers
 
 PAGE = pathlib.Path(__file__).parent.parent / "docs" / "optimizers.md"

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from offload_opt._planner.models import Transformer
+from offload_opt._models.models import Transformer
 
 
 def contenders(shapes: Sequence[tuple[int, ...]]) -> dict[str, Callable[[], Any]]:

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 import offload_opt
 from benchmarks import contenders
-from offload_opt._planner.targets import Executable, Target
+from offload_opt._tools.planner.targets import Executable, Target
 
 ROWS: dict[str, Callable[[bool], contenders.Contender]] = {
     "floor": lambda clip: contenders.plain(contenders.clipped(optax.sgd(1e-3), clip)),

@@ -17,10 +17,10 @@ from jax.sharding import PartitionSpec
 
 import offload_opt
 from benchmarks import contenders, llama
-from offload_opt._machine import rates
-from offload_opt._planner import child
-from offload_opt._planner.targets import Target
-from offload_opt._reports import timeline
+from offload_opt._hardware import rates
+from offload_opt._tools import timeline
+from offload_opt._tools.planner import child
+from offload_opt._tools.planner.targets import Target
 
 
 @dataclasses.dataclass(frozen=True)

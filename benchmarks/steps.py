@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import offload_opt
 from benchmarks import contenders, llama, pytorch, timing
 from offload_opt import _backends, _compat
-from offload_opt._machine import host_memory, measure
-from offload_opt._planner.targets import Executable
+from offload_opt._hardware import host_memory
+from offload_opt._tools import measure
+from offload_opt._tools.planner.targets import Executable
 from offload_opt._units import format_bytes
 
 

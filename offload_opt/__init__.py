@@ -3,10 +3,10 @@
 from offload_opt._jit.jitted import jit
 from offload_opt._optimizer.on_host import on_host
 from offload_opt._optimizer.transform import OffloadedTransformation, offload
-from offload_opt._planner.plan import plan
-from offload_opt._reports.audit import audit
-from offload_opt._reports.explain import explain
-from offload_opt._state.placement import abstract_state, place, to_device, to_host
+from offload_opt._state.transfers import abstract_state, place, to_device, to_host
+from offload_opt._tools.audit import audit
+from offload_opt._tools.explain import explain
+from offload_opt._tools.planner.plan import plan
 
 __all__ = [
     "OffloadedTransformation",

@@ -16,11 +16,13 @@ import optax
 
 from offload_opt import _compat
 from offload_opt._flat import PyTree
-from offload_opt._machine import chips, doctor
+from offload_opt._hardware import chips
+from offload_opt._models import configs, models
 from offload_opt._optimizer.transform import offload
-from offload_opt._planner import configs, job, models, plan, search
-from offload_opt._planner.choices import CHOICES
-from offload_opt._planner.report import Estimate, Plan
+from offload_opt._tools import doctor
+from offload_opt._tools.planner import job, plan, search
+from offload_opt._tools.planner.choices import CHOICES
+from offload_opt._tools.planner.report import Estimate, Plan
 from offload_opt._units import printable
 
 OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {

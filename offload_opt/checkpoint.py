@@ -17,8 +17,7 @@ from offload_opt import _compat
 from offload_opt._checkpoints import folders, leaves
 from offload_opt._checkpoints.folders import PathLike
 from offload_opt._flat import Flat, PyTree
-from offload_opt._machine import capacity
-from offload_opt._state import conversion, placement
+from offload_opt._state import capacity, conversion, transfers
 
 __all__ = ["CheckpointError", "Manager", "restore", "save"]
 
@@ -81,7 +80,7 @@ def restore(path: PathLike, target: PyTree) -> PyTree:
     with _context(abstract), _reporting(f"read {path}", _READ_ADVICE):
         loaded = ocp.load(folders.locate(path), abstract)
         return jax.tree.map(
-            leaves.restored, target, conversion.reblocked(loaded, wanted, placement.put)
+            leaves.restored, target, conversion.reblocked(loaded, wanted, transfers.put)
         )
 
 
@@ -202,7 +201,7 @@ def _start(path: PathLike, tree: PyTree, *, wait: bool) -> PyTree:
         tree = leaves.storable(tree)
     if not wait:
         tree = jax.tree.map(
-            lambda x: x.copy() if isinstance(x, np.ndarray) else placement.snapshot(x), tree
+            lambda x: x.copy() if isinstance(x, np.ndarray) else transfers.snapshot(x), tree
         )
     with _context(tree, throttle=wait), _reporting(f"write {path}", _WRITE_ADVICE):
         return ocp.save_async(folder, tree)

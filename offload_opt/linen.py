@@ -12,7 +12,7 @@ from flax.typing import LogicalRules
 from offload_opt._flat import PyTree
 from offload_opt._jit.arguments import broadcast_shardings
 from offload_opt._optimizer.transform import apply_any
-from offload_opt._state.placement import abstract_state
+from offload_opt._state.transfers import abstract_state
 
 __all__ = ["TrainState", "get_sharding"]
 

@@ -59,8 +59,8 @@ class Compiler:
         self.pool = None
 
     def __call__(self, fn, target, *args, **kwargs):
-        from offload_opt._machine import chips
-        from offload_opt._planner import targets
+        from offload_opt._hardware import chips
+        from offload_opt._tools.planner import targets
         from tests.support import require_compiler
 
         require_compiler(chips.find(target).platform)

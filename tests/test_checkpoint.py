@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import offload_opt
 from offload_opt import offload
 from offload_opt._checkpoints import folders
-from offload_opt._machine import capacity
+from offload_opt._state import capacity
 from tests.support import (
     ROOT,
     assert_close,

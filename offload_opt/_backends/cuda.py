@@ -11,9 +11,9 @@ from jax.extend.backend import get_compile_options
 from jaxlib import xla_client
 
 from offload_opt._backends.record import Backend
-from offload_opt._backends.xla_pass import hook
-from offload_opt._machine.chips import GIB, Chip
-from offload_opt._machine.need import PREALLOCATE, Pool
+from offload_opt._hardware.chips import GIB, Chip
+from offload_opt._hardware.need import PREALLOCATE, Pool
+from offload_opt._hlo import hook
 
 _LIMIT, _PREALLOCATE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE"
 

@@ -10,7 +10,7 @@ import jax
 
 from offload_opt import _backends, _compat
 from offload_opt._backends.record import Backend
-from offload_opt._backends.xla_pass import hook
+from offload_opt._hlo import hook
 
 _CHECKER = "offload_opt self-check"
 
@@ -38,7 +38,7 @@ def _runs_here(backend: Backend) -> bool:
 
 @functools.cache
 def _passes_here() -> bool:
-    from offload_opt._machine import parity  # It trains with this package, so it imports us.
+    from offload_opt._tools import parity  # It trains with this package, so it imports us.
 
     # A new thread has none of the caller's meshes, traces or other JAX settings.
     with concurrent.futures.ThreadPoolExecutor(1, _CHECKER) as pool:

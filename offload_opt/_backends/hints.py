@@ -17,8 +17,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from offload_opt import _compat
-from offload_opt._backends.xla_pass import hook, proto
 from offload_opt._compat import Array, Type
+from offload_opt._hlo import hook, proto
 
 
 def identity(

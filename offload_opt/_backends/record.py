@@ -6,9 +6,9 @@ from typing import Protocol
 
 import jax
 
-from offload_opt._backends.xla_pass import hook
-from offload_opt._machine.chips import Chip
-from offload_opt._machine.need import Pool
+from offload_opt._hardware.chips import Chip
+from offload_opt._hardware.need import Pool
+from offload_opt._hlo import hook
 
 
 class Compiler(Protocol):

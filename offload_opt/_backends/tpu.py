@@ -8,7 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from offload_opt._backends.record import Backend
-from offload_opt._machine.chips import Chip
+from offload_opt._hardware.chips import Chip
 
 
 class _Compiler:

@@ -8,8 +8,10 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import Sharding
 
 from offload_opt._compat import HOST, Type
-from offload_opt._compiler import rules, step, trace
-from offload_opt._compiler.graph import Graph, Node, Value, readers
+from offload_opt._compiler.analysis import rules
+from offload_opt._compiler.ir.graph import Graph, Node, Value, readers
+from offload_opt._compiler.step import whole_step
+from offload_opt._compiler.tracing import trace
 from offload_opt._flat import Path
 
 Origins = Mapping[Value, int]
@@ -65,11 +67,11 @@ def _markers(
         if node.update:
             yield node, graph, origins, is_manual
         elif node.bodies:
-            for body, given in step.bodies_of(node, origins):
+            for body, given in whole_step.bodies_of(node, origins):
                 yield from _markers(body, given, is_manual)
         else:
             for body in map(
-                trace.graph_of, filter(step.has_host_work, jaxprs_in_params(node.eqn.params))
+                trace.graph_of, filter(whole_step.has_host_work, jaxprs_in_params(node.eqn.params))
             ):
                 pairs = zip(reversed(body.inputs), reversed(node.inputs), strict=False)
                 given = {inner: origins[value] for inner, value in pairs if value in origins}

@@ -20,7 +20,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from offload_opt import _backends, _compat
 from offload_opt._compat import Array
-from offload_opt._compiler import step
+from offload_opt._compiler.step import whole_step
 from offload_opt._flat import PyTree
 from offload_opt._jit import guards, pairing, stages
 from offload_opt._jit.arguments import Arguments, Call, Choice, broadcast_shardings, committed
@@ -163,7 +163,7 @@ class Jitted:
         traced = inner.trace(*leaves)
         donated = [] if nested else [i for i, flag in enumerate(arguments.donated) if flag]
         run = inner
-        offloads = not nested and step.has_host_work(traced.jaxpr)  # pyright: ignore[reportArgumentType]
+        offloads = not nested and whole_step.has_host_work(traced.jaxpr)  # pyright: ignore[reportArgumentType]
         if offloads:
             names = {index: arguments.names[index] for index in donated}
             guards.check(traced.jaxpr, shardings, names.get)  # pyright: ignore[reportArgumentType]
@@ -225,7 +225,9 @@ def _whole_step(
         return None
     jaxpr, constants, used = _compat.without_constants(traced.jaxpr)
     placed = [*[None] * len(constants), *itertools.compress(shardings, used)]
-    return lambda *flat: step.bind(jaxpr, [*constants, *itertools.compress(flat, used)], placed)
+    return lambda *flat: whole_step.bind(
+        jaxpr, [*constants, *itertools.compress(flat, used)], placed
+    )
 
 
 def _signature(x: object) -> Hashable:

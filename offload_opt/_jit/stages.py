@@ -9,7 +9,7 @@ import jax
 
 from offload_opt import _compat
 from offload_opt._flat import PyTree
-from offload_opt._state.placement import snapshot
+from offload_opt._state.transfers import snapshot
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,8 @@ A centered variance, `sqrt(nu - mu**2)`, is such a case: rounded, the difference
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from offload_opt._compiler import rules
-from offload_opt._compiler.graph import Graph, Node, Value
+from offload_opt._compiler.analysis import rules
+from offload_opt._compiler.ir.graph import Graph, Node, Value
 from offload_opt._optimizer import flow
 
 _ROOTS = ("sqrt", "rsqrt", "pow", "log")

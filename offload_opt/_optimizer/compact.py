@@ -14,13 +14,14 @@ from offload_opt import _compat
 from offload_opt._backends import tiles
 from offload_opt._compact import Coded, CompactState, is_coded
 from offload_opt._compat import Array
-from offload_opt._compiler import rowwise, rules
-from offload_opt._compiler.graph import Value
+from offload_opt._compiler.analysis import rules
+from offload_opt._compiler.ir.graph import Value
+from offload_opt._compiler.tracing import rowwise
 from offload_opt._flat import Flat, Path, PyTree, is_array
-from offload_opt._optimizer import cancelling, codes, masters, quotients
-from offload_opt._optimizer.options import Options
+from offload_opt._optimizer import cancelling, masters, quotients
 from offload_opt._optimizer.staging import Traced, weights_in
-from offload_opt._state import known, owners
+from offload_opt._state import codes, known, owners
+from offload_opt._state.options import Options
 
 _SMALLEST_BLOCK = 8
 

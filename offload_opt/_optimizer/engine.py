@@ -12,16 +12,15 @@ from jax.sharding import Sharding
 
 from offload_opt import _compat
 from offload_opt._backends import hints
-from offload_opt._compiler.graph import Value
-from offload_opt._compiler.update import Sum
+from offload_opt._compiler.ir.graph import Value
+from offload_opt._compiler.ir.update import Sum
 from offload_opt._flat import REAL_NUMBERS, Flat, PyTree
-from offload_opt._machine import capacity
 from offload_opt._optimizer import compact, masters, staging, wrappers
 from offload_opt._optimizer.initial import initial_state
 from offload_opt._optimizer.masters import add_update
-from offload_opt._optimizer.options import Options
 from offload_opt._optimizer.staging import Traced
-from offload_opt._state import checks, known, selection
+from offload_opt._state import capacity, checks, known, selection
+from offload_opt._state.options import Options
 from offload_opt._state.overrides import Overrides, typed_like
 
 _GRADS, _STATE, _PARAMS = range(3)

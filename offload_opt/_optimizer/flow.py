@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from offload_opt._compiler import control_flow
-from offload_opt._compiler.graph import Graph, Node, Value
+from offload_opt._compiler.ir.graph import Graph, Node, Value
+from offload_opt._compiler.tracing import control_flow
 
 Fact = TypeVar("Fact")
 

@@ -10,12 +10,11 @@ import optax
 from offload_opt import _compat
 from offload_opt._backends import hints
 from offload_opt._compat import Array
-from offload_opt._compiler.update import Strategy
+from offload_opt._compiler.ir.update import Strategy
 from offload_opt._flat import Flat, PyTree, label
-from offload_opt._machine import capacity
-from offload_opt._optimizer.options import Options
 from offload_opt._optimizer.staging import Traced
-from offload_opt._state import known, owners, selection
+from offload_opt._state import capacity, known, owners, selection
+from offload_opt._state.options import Options
 from offload_opt._state.overrides import Overrides, constrain, typed_like
 
 

@@ -11,7 +11,7 @@ import optax
 from jax import lax
 
 from offload_opt._compat import Array
-from offload_opt._compiler.control_flow import rarely_changes
+from offload_opt._compiler.tracing.control_flow import rarely_changes
 from offload_opt._flat import Path, PyTree, is_array
 from offload_opt._master import Masters, MasterState
 

@@ -5,11 +5,10 @@ from collections.abc import Callable
 
 import jax
 
-from offload_opt._compiler.update import Strategy
+from offload_opt._compiler.ir.update import Strategy
 from offload_opt._flat import REAL_NUMBERS, Flat, PyTree
-from offload_opt._machine import capacity
 from offload_opt._optimizer import staging
-from offload_opt._state import checks
+from offload_opt._state import capacity, checks
 from offload_opt._state.selection import can_offload
 
 

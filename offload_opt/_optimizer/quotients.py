@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
 
-from offload_opt._compiler import rules
-from offload_opt._compiler.graph import Graph, Node, Value
+from offload_opt._compiler.analysis import rules
+from offload_opt._compiler.ir.graph import Graph, Node, Value
 from offload_opt._optimizer import flow
 
 _Powers = dict[Value, float]

@@ -12,10 +12,13 @@ from jax.extend.core import Jaxpr
 
 from offload_opt import _compat
 from offload_opt._compat import Array
-from offload_opt._compiler import callbacks, marker, replay, trace, weights
-from offload_opt._compiler.graph import Graph, Value
-from offload_opt._compiler.update import Ports, Strategy, Update
+from offload_opt._compiler.analysis import weights
+from offload_opt._compiler.ir.graph import Graph, Value
+from offload_opt._compiler.ir.update import Ports, Strategy, Update
+from offload_opt._compiler.step import marker
+from offload_opt._compiler.tracing import replay, trace
 from offload_opt._flat import Flat, PyTree
+from offload_opt._optimizer import callbacks
 
 _inside_update = jax.make_user_context(False)  # JAX keys its traces on it, so none goes stale.
 

@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 from offload_opt._flat import Path, PyTree
 from offload_opt._optimizer import accumulation
 from offload_opt._optimizer.engine import Engine
-from offload_opt._optimizer.options import Options
 from offload_opt._state import checks
+from offload_opt._state.options import Options
 
 
 class OffloadedTransformation(optax.GradientTransformationExtraArgs):

@@ -14,7 +14,7 @@ from offload_opt._compact import Coded, CompactState, is_coded
 from offload_opt._compat import DEVICE, Array
 from offload_opt._flat import Flat, Path, PyTree, label
 from offload_opt._master import Masters, MasterState
-from offload_opt._optimizer import codes
+from offload_opt._state import codes
 
 Put = Callable[[object, jax.ShapeDtypeStruct], Array]
 _ELEMENTS = 2**26

@@ -4,7 +4,7 @@ from jax.sharding import Sharding
 
 from offload_opt import _compat
 from offload_opt._compat import Array
-from offload_opt._compiler.trace import sharded_as_p
+from offload_opt._compiler.tracing.trace import sharded_as_p
 
 
 def sharded_as(x: Array, sharding: Sharding | None) -> Array:

@@ -11,8 +11,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from offload_opt._compat import DEVICE_KIND, Array
 from offload_opt._flat import Flat, Path, PyTree, label
-from offload_opt._optimizer.options import Options
 from offload_opt._state import owners
+from offload_opt._state.options import Options
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,10 @@ import numpy as np
 from jax.sharding import Sharding
 
 from offload_opt._compat import HOST, Type
-from offload_opt._compiler.pieces import visible_devices
+from offload_opt._compiler.analysis.pieces import visible_devices
 from offload_opt._flat import Flat, PyTree
-from offload_opt._optimizer.options import Options
 from offload_opt._state import owners
+from offload_opt._state.options import Options
 
 
 def can_offload(aval: Type) -> bool:

@@ -11,21 +11,11 @@ import pytest
 import offload_opt
 from offload_opt import _backends, _compat, offload
 from offload_opt._backends import cpu, gate
-from offload_opt._backends.xla_pass import (
-    buffers,
-    dma,
-    hook,
-    in_place,
-    lifetimes,
-    loops,
-    overlap,
-    proto,
-    slice_code,
-    slice_writes,
-    threads,
-)
-from offload_opt._machine import parity
-from offload_opt._planner.targets import Target
+from offload_opt._hlo import hook, proto
+from offload_opt._hlo.device import buffers, dma, lifetimes, overlap, slice_writes
+from offload_opt._hlo.host import in_place, loops, slice_code, threads
+from offload_opt._tools import parity
+from offload_opt._tools.planner.targets import Target
 from tests.support import assert_close, random_tree, train
 from tests.support.xla_pass import needs_pass
 

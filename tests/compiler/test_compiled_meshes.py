@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import offload_opt
 from offload_opt import offload
-from offload_opt._planner.targets import Target
+from offload_opt._tools.planner.targets import Target
 from tests.support.compiling import (
     MATRICES,
     abstract_params,

@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
-from offload_opt._planner.targets import Target
+from offload_opt._tools.planner.targets import Target
 from tests.support import optimizers
 from tests.support.compiling import assert_sound, both_targets, compile_step
 

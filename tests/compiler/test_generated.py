@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
-from offload_opt._planner.targets import Target
+from offload_opt._tools.planner.targets import Target
 from tests.support import (
     assert_close,
     assert_equal,

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 
 import offload_opt
 from offload_opt import offload
-from offload_opt._planner.targets import Target
+from offload_opt._tools.planner.targets import Target
 from tests import support
 from tests.support import HOST, assert_close, compiling, import_nnx, kinds, scanned
 from tests.support.xla_pass import needs_pass

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
-from offload_opt._planner.targets import Target
+from offload_opt._tools.planner.targets import Target
 from tests.support import make_mesh
 from tests.support.compiling import assert_sound, compile_step, with_limits
 from tests.support.scanned import OPTIMIZERS, Model

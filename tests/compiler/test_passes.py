@@ -11,13 +11,14 @@ from jax.sharding import PartitionSpec as P
 import offload_opt
 from offload_opt import _compat
 from offload_opt._backends import cpu, tpu
-from offload_opt._backends.xla_pass import hook
-from offload_opt._compiler import emit, passes, readiness, rewrite, traffic
-from offload_opt._compiler.order import order
-from offload_opt._compiler.schedule import Loop, Pieces, Region
-from offload_opt._compiler.trace import trace
-from offload_opt._compiler.update import Limits, Ports, Strategy, Update
-from offload_opt._reports import hlo
+from offload_opt._compiler.analysis import readiness
+from offload_opt._compiler.ir.schedule import Loop, Pieces, Region
+from offload_opt._compiler.ir.update import Limits, Ports, Strategy, Update
+from offload_opt._compiler.passes import emit, pipeline, rewrite
+from offload_opt._compiler.passes.order import order
+from offload_opt._compiler.tracing.trace import trace
+from offload_opt._hlo import hook
+from offload_opt._tools import hlo, traffic
 from tests.support import assert_close, make_mesh, random_tree
 
 X = jnp.ones((8, 128))
@@ -27,7 +28,7 @@ def schedule(graph, ports, strategy, ready=(), backend=cpu.BACKEND, **known):
     update = Update(
         graph, ports, strategy, ready=dict(zip(graph.inputs, ready or (), strict=False)), **known
     )
-    return passes.schedule(update, backend)
+    return pipeline.schedule(update, backend)
 
 
 def moved_by(schedule):

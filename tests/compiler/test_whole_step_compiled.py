@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 import offload_opt
 from offload_opt import offload
 from offload_opt._backends import cuda, gate
-from offload_opt._compiler import traffic
-from offload_opt._compiler.program import HostCall, Overwrite, Wait
-from offload_opt._planner.targets import Target
-from offload_opt._reports.explain import program_of, step_traffic
+from offload_opt._compiler.ir.program import HostCall, Overwrite, Wait
+from offload_opt._tools import traffic
+from offload_opt._tools.explain import program_of, step_traffic
+from offload_opt._tools.planner.targets import Target
 from tests.support import examples, optimizers, plain_apply
 from tests.support.compiling import (
     abstract_params,

@@ -11,10 +11,10 @@ import optax
 import pytest
 
 import offload_opt
-from offload_opt._machine import capacity
-from offload_opt._machine.need import PREALLOCATE, PROCESS_BYTES
-from offload_opt._planner.choices import CHOICES
-from offload_opt._planner.models import Transformer
+from offload_opt._hardware.need import PREALLOCATE, PROCESS_BYTES
+from offload_opt._models.models import Transformer
+from offload_opt._state import capacity
+from offload_opt._tools.planner.choices import CHOICES
 from tests.softgpu import counters
 
 pytestmark = pytest.mark.emulated

@@ -11,8 +11,9 @@ import pytest
 
 import offload_opt
 from offload_opt._backends import cuda, gate
-from offload_opt._backends.xla_pass import hook, lifetimes
-from offload_opt._planner.models import Transformer
+from offload_opt._hlo import hook
+from offload_opt._hlo.device import lifetimes
+from offload_opt._models.models import Transformer
 from tests.support import runtime
 from tests.support.compiling import with_limits
 

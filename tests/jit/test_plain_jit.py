@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
-from offload_opt._planner.targets import Target
+from offload_opt._tools.planner.targets import Target
 from tests.support import (
     HOST,
     assert_close,

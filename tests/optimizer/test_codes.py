@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from offload_opt._optimizer import codes
+from offload_opt._state import codes
 from tests.support import assert_equal, examples
 
 

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import offload_opt
 from offload_opt import explain, offload
-from offload_opt._machine import rates
-from offload_opt._reports.explain import step_traffic
+from offload_opt._hardware import rates
+from offload_opt._tools.explain import step_traffic
 from tests.support import (
     HOST,
     assert_close,

@@ -11,7 +11,7 @@ from jax import lax
 
 import offload_opt
 from offload_opt import offload
-from offload_opt._machine import capacity
+from offload_opt._state import capacity
 from tests.support import (
     HOST,
     assert_close,

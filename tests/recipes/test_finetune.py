@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("transformers")
 import offload_opt
 from offload_opt import checkpoint
-from offload_opt._planner import configs
+from offload_opt._models import configs
 from recipes import data, finetune, fitting, llama, loop, pretrained, tensors
 from tests import support
 from tests.support import assert_close, assert_equal

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
-from offload_opt._machine import rates
+from offload_opt._hardware import rates
 from tests.support import assert_on_host, random_tree, train
 from tests.support.running import finish, loopback_address, start
 

@@ -17,7 +17,7 @@ from jax.sharding import AxisType
 import offload_opt
 from offload_opt import _backends
 from offload_opt._backends import tpu
-from offload_opt._planner import targets
+from offload_opt._tools.planner import targets
 
 ROOT = pathlib.Path(__file__).parents[2]
 HOST = "pinned_host"

@@ -11,9 +11,9 @@ from jax.sharding import PartitionSpec as P
 
 import offload_opt
 from offload_opt import offload
-from offload_opt._compiler.update import Limits
-from offload_opt._optimizer.options import Options
-from offload_opt._planner.targets import Target
+from offload_opt._compiler.ir.update import Limits
+from offload_opt._state.options import Options
+from offload_opt._tools.planner.targets import Target
 from tests.support import plain_apply
 
 both_targets = pytest.mark.parametrize("target", ["v5e", "H100"])

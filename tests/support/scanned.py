@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
-from offload_opt._planner.targets import Target
+from offload_opt._tools.planner.targets import Target
 from tests.support import plain_apply
 
 _OFFLOAD = jax.checkpoint_policies.save_and_offload_only_these_names(

@@ -8,7 +8,7 @@ import pytest
 from jaxlib import _hlo
 
 from offload_opt import _compat
-from offload_opt._backends.xla_pass import editing, hook, proto
+from offload_opt._hlo import editing, hook, proto
 
 needs_pass = pytest.mark.skipif(not _compat.SUPPORTS_XLA_PASS, reason="off on this JAX")
 

@@ -1,0 +1,1 @@
+"""The records that the passes hand each other. Each prints with `str()`."""

@@ -1,0 +1,1 @@
+"""Compiles one update. `pipeline` lists the passes in order."""

@@ -1,0 +1,73 @@
+"""Stages one region as a call to the host."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from offload_opt import _compat
+from offload_opt._backends import hints, tiles
+from offload_opt._compat import DEVICE, HOST, Array, Type
+from offload_opt._compiler.analysis import slicing
+from offload_opt._compiler.ir.graph import Value
+from offload_opt._compiler.ir.program import HostCall
+from offload_opt._compiler.ir.schedule import Region
+from offload_opt._compiler.tracing import replay
+
+Results = tuple[list[Array], list[Array]]
+"""For the host, and for the device."""
+
+# Far longer than any matmul, so the scheduler puts all the device work it can beside the call.
+_LATENCY_NS = 10**7
+
+
+def run(step: HostCall, operands: Sequence[Array]) -> list[Array]:
+    def view(aval: Type) -> Type:
+        return tiles.view_type(aval) if aval.shape in step.tiled else aval
+
+    def body(*xs: Array) -> Results:
+        if step.sliced:
+            pairs = zip(step.region.inputs, xs[:-1], strict=True)
+            xs = tuple(
+                slicing.read_one(x, xs[-1], step.sliced[v]) if v in step.sliced else x
+                for v, x in pairs
+            )
+        return compute(step.region, xs, view if step.tiled else None)
+
+    to_host, to_device = call(step.region, body, operands, step.marks)
+    return to_host + to_device
+
+
+def restore_type(x: Array, value: Value) -> Array:
+    """Undoes the narrowing of a value that has crossed the link."""
+    return x if jax.typeof(x).dtype == value.aval.dtype else x.astype(value.aval.dtype)
+
+
+def compute(region: Region, operands: Sequence[Array], view: replay.View = None) -> Results:
+    """The region's own work, as host code."""
+    known = {v: restore_type(x, v) for v, x in zip(region.inputs, operands, strict=True)}
+    for node in region.nodes:
+        replay.run([node], known, host=True, view=view)
+        known.update((v, hints.distinct(known[v])) for v in node.outputs if v in region.guarded)
+    narrowed = region.narrowed
+    to_device = [
+        known[v].astype(narrowed[v]) if v in narrowed else known[v] for v in region.to_device
+    ]
+    return [known[v] for v in region.to_host], to_device
+
+
+def call(
+    region: Region,
+    body: Callable[..., Results],
+    operands: Sequence[Array],
+    marks: Mapping[str, str],
+) -> Results:
+    """Calls `body` on the host, where it sees device types."""
+
+    def enter(*args: Array) -> Results:
+        to_host, to_device = body(*(hints.retag(x, DEVICE) for x in args))
+        return [hints.retag(x, HOST) for x in to_host], to_device
+
+    spaces = ([HOST] * len(region.to_host), [DEVICE] * len(region.to_device))
+    with jax.named_scope("offload_host"), set_xla_metadata(latency_metadata=_LATENCY_NS, **marks):  # pyright: ignore
+        return _compat.host_region(enter, spaces)(*operands)

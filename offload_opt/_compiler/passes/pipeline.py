@@ -1,0 +1,24 @@
+"""Runs the passes that turn an update into a program."""
+
+import functools
+
+from offload_opt._backends.record import Backend
+from offload_opt._compiler.ir.program import Program
+from offload_opt._compiler.ir.schedule import Schedule
+from offload_opt._compiler.ir.update import Update
+from offload_opt._compiler.passes.group import group
+from offload_opt._compiler.passes.order import order
+from offload_opt._compiler.passes.place import place
+from offload_opt._compiler.passes.rewrite import rewrite
+
+
+def schedule(update: Update, backend: Backend) -> Schedule:
+    return group(
+        place(rewrite(update, backend), backend),
+        backend,
+        functools.partial(schedule, backend=backend),
+    )
+
+
+def compile_update(update: Update, backend: Backend) -> Program:
+    return order(schedule(update, backend), backend)

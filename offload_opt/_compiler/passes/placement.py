@@ -1,0 +1,101 @@
+"""A placement: where each node of an update runs, and so in which memory each value is needed."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+from offload_opt._compiler.analysis import control_ports, weights
+from offload_opt._compiler.analysis.lanes import Task
+from offload_opt._compiler.ir.graph import Names, Node, Value, readers
+from offload_opt._compiler.ir.update import Ports, Shard, Update
+from offload_opt._compiler.passes import parking
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Placement:
+    update: Update
+    host: set[Node]
+    """The nodes that run on the host."""
+    device_control: dict[Node, Ports]
+    """Control flow that stays on the device, with some of its values in host memory."""
+    tasks: list[Task]
+    """All the nodes, by leaf, in the order that they should run."""
+    large: int
+    """An array of this many elements counts as part of a leaf."""
+
+    @functools.cached_property
+    def readers(self) -> dict[Value, list[Node]]:
+        return readers(self.update.graph)
+
+    @functools.cached_property
+    def returned(self) -> set[Value]:
+        return set(self.update.graph.outputs)
+
+    @functools.cached_property
+    def weights(self) -> set[Value]:
+        return weights.reached(self.update.graph, self.update.weights, {})
+
+    @functools.cached_property
+    def shards(self) -> dict[Value, Shard]:
+        known = dict(self.update.shards)
+        for node in self.device_control:
+            known.update(control_ports.shards_passed_on(node, known))
+        return known
+
+    @functools.cached_property
+    def made_on_host(self) -> set[Value]:
+        return {value for node in self.host for value in node.outputs}
+
+    @functools.cached_property
+    def starts_on_host(self) -> set[Value]:
+        found = set(itertools.compress(self.update.graph.inputs, self.update.ports.inputs))
+        for node, ports in self.device_control.items():
+            found.update(itertools.compress(node.outputs, ports.outputs))
+        return found
+
+    @functools.cached_property
+    def ends_on_host(self) -> set[Value]:
+        return {value for value, on_host in self._handed_on() if on_host}
+
+    @functools.cached_property
+    def on_device(self) -> set[Value]:
+        """The values that the device needs."""
+        plain = (
+            n
+            for n in self.update.graph.nodes
+            if n not in self.host and n not in self.device_control
+        )
+        read = {value for node in plain for value in node.inputs}
+        return read | {value for value, on_host in self._handed_on() if not on_host}
+
+    def _handed_on(self) -> Iterator[tuple[Value, bool]]:
+        yield from zip(self.update.graph.outputs, self.update.ports.outputs, strict=True)
+        for node, ports in self.device_control.items():
+            yield from zip(node.inputs, ports.inputs, strict=True)
+
+    def in_host_memory(self, value: Value) -> bool:
+        return value in self.starts_on_host or value in self.made_on_host
+
+    def uses_link(self, nodes: Sequence[Node]) -> bool:
+        return any(
+            node in self.host
+            or parking.is_parking(node)
+            or any(map(self.in_host_memory, node.inputs))
+            or not self.ends_on_host.isdisjoint(node.outputs)
+            for node in nodes
+        )
+
+    def results(self, nodes: Sequence[Node]) -> list[Value]:
+        """What `nodes` make for the rest of the graph."""
+        members = set(nodes)
+        return [
+            value
+            for node in nodes
+            for value in node.outputs
+            if value in self.returned or not members.issuperset(self.readers.get(value, ()))
+        ]
+
+    def __str__(self) -> str:
+        names = Names(self.starts_on_host | self.ends_on_host)
+        return self.update.graph.show(names, lambda n: "host    " if n in self.host else "device  ")

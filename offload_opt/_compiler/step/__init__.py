@@ -1,0 +1,1 @@
+"""Fits each update to the training step around it. `whole_step` lists the rewrites in order."""

@@ -1,0 +1,95 @@
+"""Fetches each whole leaf of host weights shortly before it is read, and again when it next is.
+
+Left to itself, XLA would keep every leaf on the device from the forward pass to the backward one.
+"""
+
+import collections
+from collections.abc import Container
+
+import jax
+
+from offload_opt._backends import hints
+from offload_opt._compat import DEVICE, Array
+from offload_opt._compiler.analysis import rules
+from offload_opt._compiler.ir.graph import Graph, Node, Value
+from offload_opt._compiler.step.layer_fetch import fetched_from
+from offload_opt._compiler.tracing import trace
+
+_SHARE = 1 / 16
+"""Of all the weights, about this much is on its way ahead of its reader, and as much is kept."""
+_VIEWS = ("broadcast_in_dim", "convert_element_type", "reshape", "sharding_constraint", "transpose")
+
+
+def near_readers(graph: Graph, stored: Container[Value]) -> Graph:
+    origin: dict[Value, Value] = {}
+    """For a fetched leaf, and each cast or view of one, the array on the host."""
+    views: dict[Value, Node] = {}
+    for node in graph.nodes:
+        origin.update((v, x) for v in node.outputs if (x := fetched_from(node, v, stored)))
+        if node.name in _VIEWS and len(node.inputs) == 1 and node.inputs[0] in origin:
+            origin[node.outputs[0]], views[node.outputs[0]] = origin[node.inputs[0]], node
+    weights = {origin[value] for value in _in_the_model(graph) if value in origin}
+    origin = {value: source for value, source in origin.items() if source in weights}
+    if not origin:
+        return graph
+    window = _Window(_SHARE * sum(value.nbytes for value in graph.inputs if value in stored))
+
+    def near(value: Value) -> Value:
+        if value not in origin:
+            return value
+        if value not in views:
+            return window.fetch(origin[value])
+        window.nodes.append(views[value].rewired([near(views[value].inputs[0])], [value.twin()]))
+        return window.nodes[-1].outputs[0]
+
+    for node in graph.nodes:
+        is_moved = all(value in origin for value in node.outputs)
+        if is_moved or origin.keys().isdisjoint(node.inputs):
+            window.nodes.append(node)
+        else:
+            window.add_reader(node.rewired(list(map(near, node.inputs))))
+    return trace.without_dead_code(Graph(graph.inputs, window.nodes, graph.outputs))
+
+
+def _in_the_model(graph: Graph) -> set[Value]:
+    """What a matmul or the like needs. State that a step streams for itself stays as written."""
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        is_simple = rules.is_elementwise(node) or node.name in _VIEWS or node.name == "device_put"
+        is_simple = is_simple or node.name.startswith("reduce_") or node.update
+        if not (is_simple and found.isdisjoint(node.outputs)):
+            found.update(node.inputs)
+    return found
+
+
+class _Window:
+    """The nodes so far, and the leaves that were fetched last."""
+
+    def __init__(self, room: float) -> None:
+        self.room, self.nodes, self.bytes = room, list[Node](), 0
+        self.copies: dict[Value, tuple[int, Value]] = {}
+        """Each with the bytes that had been fetched by then."""
+        self.marks: collections.deque[tuple[int, Value]] = collections.deque()
+        """A result of each earlier reader, likewise."""
+
+    def fetch(self, stored: Value) -> Value:
+        if stored in self.copies and self.bytes - self.copies[stored][0] <= self.room:
+            return self.copies[stored][1]
+        while len(self.marks) > 1 and self.bytes - self.marks[1][0] >= self.room:
+            self.marks.popleft()
+        is_due = self.marks and self.bytes - self.marks[0][0] >= self.room
+        earlier = [self.marks[0][1]] if is_due else []
+        (copy,) = trace.splice(_fetch, [stored, *earlier], self.nodes)
+        self.bytes += stored.nbytes
+        self.copies[stored] = self.bytes, copy
+        return copy
+
+    def add_reader(self, node: Node) -> None:
+        self.nodes.append(node)
+        if arrays := [value for value in node.outputs if value.shape and not value.host_typed]:
+            self.marks.append((self.bytes, arrays[0]))
+
+
+def _fetch(stored: Array, *earlier: Array) -> list[Array]:
+    (held,) = hints.after([stored], earlier) if earlier else [stored]
+    return [hints.shard_like(jax.device_put(held, DEVICE), stored)]

@@ -1,0 +1,1 @@
+"""Facts about chips, links and host memory. Nothing here knows of a step."""

@@ -1,0 +1,152 @@
+"""Registers the rewrites with each backend, the first time that a host call is lowered for it."""
+
+import functools
+import hashlib
+import os
+import pathlib
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+
+import jax
+from jax.extend import xla
+
+from offload_opt import _compat
+from offload_opt._hlo import proto
+from offload_opt._hlo.device import (
+    buffers,
+    dma,
+    hazards,
+    lifetimes,
+    overlap,
+    signature,
+    slice_writes,
+)
+from offload_opt._hlo.host import in_place, loops, slice_code, threads
+from offload_opt._hlo.proto import Message
+
+VARIABLE = "OFFLOAD_OPT_XLA_PASS"
+Stage = tuple[xla.PipelineStage, Callable[[Message], bool]]
+
+_registered: set[str] = set()
+_lock = threading.Lock()
+
+
+def is_wanted() -> bool:
+    setting = os.environ.get(VARIABLE, "").strip().lower() or "on"
+    if setting not in ("on", "off"):
+        raise ValueError(f"Cannot read {VARIABLE}={os.environ[VARIABLE]!r}. Write on or off.")
+    return setting == "on" and _compat.SUPPORTS_XLA_PASS
+
+
+def marks(*names: str) -> dict[str, str]:
+    """The XLA metadata that offers an instruction to the pass.
+
+    Its value is in the program, and so in the key of JAX's compile cache, which does not otherwise
+    know what the pass does or how many threads it asks for.
+    """
+    return dict.fromkeys(names or [proto.MARK], f"{_source_hash()}_{cores()}")
+
+
+@functools.cache
+def _source_hash() -> str:
+    sources = map(pathlib.Path.read_bytes, sorted(pathlib.Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
+
+
+def register(platform: str, stages: Sequence[Stage]) -> bool:
+    """False if the platform's plugin takes no passes, or is not here."""
+    with _lock:
+        if platform not in _registered:
+            try:
+                for stage, edit in stages:
+                    xla.register_hlo_module_transformation(
+                        functools.partial(_rewrite, edit),
+                        name=proto.MARK,
+                        stage=stage,
+                        platforms=platform,
+                    )
+            except RuntimeError:
+                return False
+            _registered.add(platform)
+    return True
+
+
+def _rewrite(edit: Callable[[Message], bool], serialized: bytes) -> bytes | None:
+    """XLA calls this for every module that it compiles. None leaves the module as it is."""
+    if proto.MARK.encode() not in serialized:
+        return None
+    try:
+        module = proto.Module.FromString(serialized)
+        return module.SerializeToString() if edit(module) else None
+    except Exception as error:
+        raise RuntimeError(
+            f"offload_opt's XLA pass failed on JAX {jax.__version__}: {error!r}. Please report "
+            f"this, and set {VARIABLE}=off to train without the pass."
+        ) from error
+
+
+def _before_scheduling(module: Message) -> bool:
+    if in_place.is_announced(module):
+        in_place.declare(module)
+        if not slice_code.rebuild(module, in_place.pairs(module)):
+            in_place.apply(module, loops.merge(module))
+        threads.partition(module, cores())
+        return True
+    # A TPU's own program is scheduled already. Its host code comes later, in modules of its own.
+    if module.HasField("schedule") or not signature.keep_results(module):
+        return False
+    if buffers.share(module):
+        signature.keep_parameters(module)
+        return True
+    loops.merge(module)
+    return threads.partition(module, cores())
+
+
+def _after_scheduling(module: Message) -> bool:
+    opcodes = {i.opcode for c in module.computations for i in c.instructions}
+    if opcodes.isdisjoint(("async-start", "copy-start")):  # Such as host code.
+        return False
+    as_xla_left_it = proto.Module.FromString(module.SerializeToString())
+    _reschedule(module)
+    # Sharing is overestimated, so XLA's own order can seem to have faults too.
+    if (faults := hazards.faults(module)) and (faults := faults - hazards.faults(as_xla_left_it)):
+        module.CopyFrom(as_xla_left_it)
+        warnings.warn(
+            f"offload_opt's XLA pass made an unsafe schedule for {module.name} ({min(faults)}), so "
+            "the step keeps XLA's order. Results are right, but it is slower and may need more "
+            "memory. Please report this.",
+            stacklevel=1,
+        )
+    dma.fix_offsets(module)
+    in_place.announce(module)
+    _drop_host_stack_frames(module)
+    return True
+
+
+def _reschedule(module: Message) -> None:
+    overlap.give_fetches_buffers(module)
+    hazards.pin(module)  # What follows moves instructions, and looks only at edges.
+    slice_writes.move_into_calls(module)
+    lifetimes.shorten(module)
+    overlap.reorder(module)
+
+
+def _drop_host_stack_frames(module: Message) -> None:
+    """XLA compiles host code without the table of frames, and logs each one that it cannot find."""
+    for computation in module.computations:
+        if computation.execution_thread == "host":
+            for instruction in computation.instructions:
+                instruction.metadata.ClearField("stack_frame_id")
+
+
+def cores() -> int:
+    return len(_compat.usable_cores())
+
+
+HOST_CODE_ONLY: Sequence[Stage] = ((xla.PipelineStage.PRE_SCHEDULER, _before_scheduling),)
+# On a GPU the earlier stage is unsafe without the later one, so it is registered last.
+WHOLE_PROGRAM: Sequence[Stage] = (
+    (xla.PipelineStage.POST_SCHEDULER, _after_scheduling),
+    *HOST_CODE_ONLY,
+)

@@ -1,0 +1,1 @@
+"""Edits of host code, which XLA compiles as modules of their own."""

@@ -1,1 +1,0 @@
-"""Asks the real compilers what a step needs on an accelerator that is not here."""

@@ -1,1 +1,0 @@
-"""What a step does: `explain` reads its program, and `audit` reads what XLA made of it."""

@@ -1,0 +1,1 @@
+"""What tells users about a step or a machine: `explain`, `audit`, `plan` and `doctor`."""

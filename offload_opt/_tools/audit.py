@@ -1,0 +1,194 @@
+"""`audit`: checks that a compiled step keeps the promises of offloading."""
+
+import dataclasses
+import json
+import os
+import pathlib
+import warnings
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import jax
+
+from offload_opt._compat import HOST_KIND
+from offload_opt._flat import Path, PyTree, label
+from offload_opt._hardware import chips, rates
+from offload_opt._tools import hlo, timeline
+from offload_opt._units import format_bytes, printable
+
+KINDS = ("state_on_device", "not_in_place", "host_collective", "host_transpose")
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    kind: str
+    """One of `state_on_device`, `not_in_place`, `host_collective` and `host_transpose`."""
+    message: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Audit:
+    """What `audit` found. The figures are for one device, and are 0 for a CPU program."""
+
+    findings: tuple[Finding, ...]
+    link_bytes: int
+    host_calls: int
+    overlapped_calls: int
+    """Host calls that have a matmul scheduled beside them."""
+    _timeline: timeline.Timeline | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    @property
+    def step_seconds(self) -> float | None:
+        """Modelled by replaying the schedule. This and the next two are None except on a GPU."""
+        return self._timeline and self._timeline.seconds
+
+    @property
+    def added_seconds(self) -> float | None:
+        """The part of the step in which the device waits for the link or the host."""
+        return self._timeline and self._timeline.added_seconds
+
+    @property
+    def busiest(self) -> str | None:
+        """One of "device", "link to host", "host CPU" and "link to device"."""
+        return self._timeline and self._timeline.busiest
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the modelled step as JSON that Perfetto opens."""
+        if self._timeline is None:
+            raise ValueError("Only a step that was compiled for a GPU has a timeline.")
+        pathlib.Path(path).write_text(json.dumps(self._timeline.trace()))
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def check(self, ignore: Collection[str] = ()) -> None:
+        """Raises AssertionError if there is a finding whose kind is not in `ignore`."""
+        if unknown := set(ignore) - set(KINDS):
+            raise ValueError(f"Unknown kinds {sorted(unknown)} in ignore. The kinds are {KINDS}.")
+        if messages := [f.message for f in self.findings if f.kind not in ignore]:
+            raise AssertionError("\n".join(messages))
+
+    def __str__(self) -> str:
+        lines = [f"{finding.kind}: {printable(finding.message)}" for finding in self.findings]
+        figures = [
+            f"{format_bytes(self.link_bytes)} on the link a step; {self.host_calls} host calls."
+        ]
+        figures += [str(self._timeline)] if self._timeline else []
+        return "\n".join([*(lines or ["No findings."]), *figures])
+
+
+def audit(compiled: Any, *, min_size: int = 65_536) -> Audit:
+    """Reads a step from `jit(step).lower(...).compile()`.
+
+    The CPU backend places nothing, so there only the arguments and results are checked.
+
+    Args:
+      compiled: the compiled step.
+      min_size: optimizer state of fewer elements may be on the device.
+
+    Example:
+      >>> tx, params = offload_opt.offload(optax.adam(1e-3)), jnp.ones((256, 256))
+      >>> step = offload_opt.jit(lambda p, s: tx.apply(p, s, p), donate_argnums=0)
+      >>> report = offload_opt.audit(step.lower(params, tx.init(params)).compile())
+      >>> [finding.kind for finding in report.findings]  # The state was not donated.
+      ['not_in_place']
+    """
+    if not (hasattr(compiled, "runtime_executable")):
+        raise TypeError(
+            f"audit needs a compiled step, not {type(compiled).__name__}. "
+            "Pass jit(step).lower(*args).compile()."
+        )
+    executable = compiled.runtime_executable()
+    module = hlo.Module.of(executable)
+    calls = module.host_calls()
+    findings = (*_signature_findings(compiled, min_size, module), *code_findings(module))
+    overlapped, modelled = sum(c.beside_matmul for c in calls), _replay(module, executable)
+    return Audit(findings, module.link_bytes(), len(calls), overlapped, modelled)
+
+
+def _replay(module: hlo.Module, executable: Any) -> timeline.Timeline | None:
+    if not module.is_for_gpu:
+        return None
+    devices = getattr(executable, "local_devices", list)()  # A compiler alone has none.
+    kind = devices[0].device_kind if devices else "this GPU"
+    if (chip := chips.identify(kind)) is None:
+        warnings.warn(
+            f"offload_opt has no figures for {kind}, so the step is timed as on an A100.",
+            stacklevel=3,
+        )
+    return timeline.replay(
+        module, timeline.Speeds.of(chip or chips.find("A100"), rates.of_chip(chip))
+    )
+
+
+def code_findings(module: hlo.Module) -> Iterator[Finding]:
+    if copied := [array for _, array, in_place in module.host_parameters() if not in_place]:
+        yield _not_in_place(
+            f"{len(copied)} host arguments, {format_bytes(sum(a.nbytes for a in copied))},"
+        )
+    if found := module.host_collectives():
+        yield Finding(
+            "host_collective",
+            f"Host code holds a collective ({found[0].name}). Keep sums, norms and matmuls of "
+            "sharded arrays out of compute_on regions, or let offload_opt.on_host place them.",
+        )
+    if found := module.host_transposes():
+        yield Finding(
+            "host_transpose",
+            f"Host code transposes an array ({found[0].name}). Do it on the device, or let "
+            "offload_opt.on_host place the work.",
+        )
+
+
+def _not_in_place(what: str) -> Finding:
+    return Finding(
+        "not_in_place",
+        f"{what} are not updated in place, so the host holds them twice. Donate the state, as in "
+        "offload_opt.jit(step, donate_argnums=(0, 1)).",
+    )
+
+
+def _signature_findings(compiled: Any, min_size: int, module: hlo.Module) -> Iterator[Finding]:
+    arguments = _with_shardings(compiled.args_info, compiled.input_shardings)
+    sides = (
+        ("args", arguments),
+        ("results", _with_shardings(compiled.out_info, compiled.output_shardings)),
+    )
+    for root, leaves in sides:
+        names = [
+            label(root, path[root == "args" :])
+            for path, leaf, is_state, kind in leaves
+            if is_state and kind not in (None, HOST_KIND) and leaf.shape and _size(leaf) >= min_size
+        ]
+        if names:
+            yield Finding(
+                "state_on_device",
+                f"{len(names)} leaves of optimizer state are in device memory, such as {names[0]}. "
+                "Wrap the optimizer in offload, move state with offload_opt.place, and take any "
+                "in_shardings and out_shardings from offload_opt.abstract_state.",
+            )
+    undonated = [leaf for _, leaf, _, kind in arguments if kind == HOST_KIND and not leaf.donated]
+    if undonated and not module.host_parameters():
+        yield _not_in_place(f"{len(undonated)} host arguments")
+
+
+def _size(leaf: jax.ShapeDtypeStruct) -> int:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype).size
+
+
+def _with_shardings(tree: PyTree, shardings: PyTree) -> list[tuple[Path, Any, bool, str | None]]:
+    """Each leaf's path, the leaf, whether it is optimizer state, and its memory kind."""
+
+    def is_optax_state(node: object) -> bool:
+        return type(node).__module__.startswith(
+            ("optax.", "offload_opt._master", "offload_opt._compact")
+        )
+
+    kinds = {tuple(p): s.memory_kind for p, s in jax.tree.leaves_with_path(shardings)}
+    leaves = []
+    for outer, node in jax.tree.leaves_with_path(tree, is_leaf=is_optax_state):
+        is_state = is_optax_state(node) or "opt_state" in jax.tree_util.keystr(outer)
+        for inner, leaf in jax.tree.leaves_with_path(node):
+            leaves.append(((*outer, *inner), leaf, is_state, kinds.get((*outer, *inner))))
+    return leaves

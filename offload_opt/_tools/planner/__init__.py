@@ -1,0 +1,1 @@
+"""`plan`, which runs the real compilers in a child process."""

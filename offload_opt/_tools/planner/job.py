@@ -1,0 +1,185 @@
+"""Compiles one strategy for one target. This runs in the child process."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import optax
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+from offload_opt._backends import gate
+from offload_opt._compat import DEVICE_KIND, HOST_KIND
+from offload_opt._flat import PyTree
+from offload_opt._hardware import rates
+from offload_opt._hardware.chips import Chip
+from offload_opt._hardware.need import PROCESS_BYTES, Need
+from offload_opt._jit import jitted
+from offload_opt._optimizer.engine import Engine
+from offload_opt._optimizer.transform import OffloadedTransformation
+from offload_opt._state import capacity
+from offload_opt._state.options import Options
+from offload_opt._state.transfers import abstract_state, to_device, to_host
+from offload_opt._tools import timeline, traffic
+from offload_opt._tools.explain import compiled_step
+from offload_opt._tools.planner import cost, dump, summing
+from offload_opt._tools.planner.choices import CHOICES
+from offload_opt._tools.planner.report import Estimate
+from offload_opt._tools.planner.targets import Executable, Target, bytes_refused, is_refusal
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """An array without its values or its devices."""
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+    spec: PartitionSpec | None
+    on_host: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    fn: Callable[..., object]
+    is_step: bool
+    params: PyTree
+    batch: PyTree
+    optimizer: optax.GradientTransformation
+    options: Options
+    chip: Chip
+    axes: dict[str, int]
+    settings: dict[str, object]
+    """The caller's `jax.config`, read in its own thread."""
+    host_memory: int | None = None
+    accumulate: int = 1
+    skip_doubtful: bool = False
+    """Count a TPU that is too full to be sure of as overfull, which saves minutes."""
+
+
+def estimate(job: Job, strategy: str) -> Estimate:
+    target = Target(job.chip, job.axes)
+    params = jax.tree.map(lambda x: _on(target, x, largest_axis=True), job.params)
+    params = to_host(params) if CHOICES[strategy].weights else params
+    speeds = timeline.Speeds.of(job.chip, rates.of_chip(job.chip))
+    last = _one_call(job, strategy, target, params, speeds)
+    return summing.with_earlier(last, job.accumulate - 1, params, speeds)
+
+
+def _one_call(
+    job: Job, strategy: str, target: Target, params: PyTree, speeds: timeline.Speeds
+) -> Estimate:
+    chip, devices, choice = target.chip, math.prod(job.axes.values()), CHOICES[strategy]
+    sharing = min(devices, chip.devices_per_host)
+    engine = Engine(job.optimizer, choice.options(job.options))
+    tx = OffloadedTransformation(engine.init, engine.update)
+    fetch = to_device if _bytes(params, HOST_KIND) else lambda params: params
+    batch = jax.tree.map(lambda x: _on(target, x, largest_axis=False), job.batch)
+    adder = summing.reader(on_host=choice.mode is not None) if job.accumulate > 1 else None
+    state = abstract_state(tx, params), adder and abstract_state(adder, params)
+
+    def step(params: PyTree, states: PyTree, batch: PyTree) -> PyTree:
+        state, total = states
+        if job.is_step:
+            return job.fn(tx, params, state, *batch)
+        grads = jax.grad(job.fn)(fetch(params), *batch)
+        grads, total = adder.update(grads, total) if adder else (grads, None)
+        return *tx.apply(grads, state, params), total
+
+    backend = gate.assuming_pass(target.backend)
+    with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
+        flops = cost.matmul_flops(jax.make_jaxpr(step)(params, state, batch))
+        moved = traffic.count(compiled_step(step, (params, state, batch), backend), backend)
+    on_host, resident = (_bytes((params, state), kind) for kind in (HOST_KIND, DEVICE_KIND))
+    touched = resident + sum(map(capacity.shard_bytes, jax.tree.leaves(params)))
+
+    summed = cost.in_turn(speeds, moved, flops=flops, device_bytes=2 * touched, devices=devices)
+    figures = ("device_peak", "host_peak", "link_bytes")
+    sources: dict[str, str] = dict.fromkeys((*figures, "step_seconds"), "modelled")
+    modelled = Estimate(
+        strategy, False, resident, on_host * sharing, moved.link // devices, sources=sources
+    )
+    modelled = dataclasses.replace(
+        modelled, code=choice.code(job.options), changes_numbers=bool(engine.options.state_bits)
+    )
+    modelled = _with_host(job, target, _timed(modelled, summed), Need(on_host, devices=sharing))
+    if resident > chip.memory or (modelled.host_ram or 0) > (job.host_memory or math.inf):
+        return modelled  # The arguments alone are too large.
+    sure = int(dump.SURE_SHARE * chip.memory) if target.compiler.slow_machine_code else chip.memory
+    room = sure if job.skip_doubtful else chip.memory
+    try:
+        with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
+            traced = jitted.jit(step, donate_argnums=(0, 1)).trace(params, state, batch)
+        if target.compiler.slow_machine_code:
+            compiled = dump.assignment(traced, range(sure + 1, room + 1))
+        else:
+            compiled = target.compile(traced, overlap=devices == 1)
+    except jax.errors.JaxRuntimeError as error:
+        if not is_refusal(error):
+            raise
+        return dataclasses.replace(
+            modelled,
+            device_peak=bytes_refused(error),
+            sources=sources | {"device_peak": "compiler"},
+        )
+    placed = dataclasses.replace(
+        modelled,
+        fits=compiled.device_peak <= room,
+        device_peak=compiled.device_peak,
+        host_peak=compiled.host_peak * sharing,
+        sources=sources | dict.fromkeys(figures[:2], "compiler"),
+    )
+    need = Need(on_host, max(compiled.host_peak - on_host, 0), devices=sharing)
+    try:
+        module = compiled.module()
+    except ValueError:  # XLA cannot parse all that it dumps. The figure stays, marked as modelled.
+        return _with_host(job, target, placed, need)
+    placed = dataclasses.replace(
+        placed, link_bytes=module.link_bytes(), sources=placed.sources | {"link_bytes": "compiler"}
+    )
+    if module.is_for_gpu and isinstance(compiled, Executable):
+        placed, need = _timed(placed, timeline.replay(module, speeds)), compiled.host_need(sharing)
+    return _with_host(job, target, placed, need)
+
+
+def _timed(estimate: Estimate, modelled: timeline.Timeline) -> Estimate:
+    return dataclasses.replace(
+        estimate,
+        step_seconds=modelled.seconds,
+        added_seconds=modelled.added_seconds,
+        busiest=modelled.busiest,
+    )
+
+
+def _with_host(job: Job, target: Target, estimate: Estimate, need: Need) -> Estimate:
+    """Adds the RAM that it takes, under the settings that it also adds."""
+    pool = target.backend.pool() if need.arrays else None
+    pool = pool and pool.exactly(need.arrays)
+    settings, ram = dict(pool.settings) if pool else {}, need.ram(pool) + PROCESS_BYTES
+    variable, usual = target.backend.memory_share
+    share = 1.02 * (estimate.device_peak or 0) / target.chip.memory
+    if variable and share > usual:
+        settings[variable] = f"{min(math.ceil(100 * share) / 100, 0.99):.2f}"
+    fits = estimate.fits and ram <= (job.host_memory or math.inf)
+    return dataclasses.replace(
+        estimate, fits=fits, host_ram=ram, settings=settings, _host_parts=str(need)
+    )
+
+
+def _bytes(tree: PyTree, kind: str) -> int:
+    leaves = (x for x in jax.tree.leaves(tree) if x.sharding.memory_kind == kind)
+    return sum(map(capacity.shard_bytes, leaves))
+
+
+def _on(target: Target, leaf: Leaf, *, largest_axis: bool) -> jax.ShapeDtypeStruct:
+    """Unless it has a spec, a parameter is split on its largest axis and a batch on its first."""
+    count, names = target.mesh.size, tuple(target.mesh.axis_names)
+    axes = (
+        sorted(range(len(leaf.shape)), key=lambda a: -leaf.shape[a])
+        if largest_axis
+        else range(len(leaf.shape))[:1]
+    )
+    axis = next((a for a in axes if count > 1 and leaf.shape[a] % count == 0), None)
+    default = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, names)
+    kind = HOST_KIND if leaf.on_host else DEVICE_KIND
+    return target.abstract(leaf, default if leaf.spec is None else leaf.spec, kind)

@@ -1,0 +1,172 @@
+"""The timeline, on schedules small enough to work out by hand.
+
+An array is 1,000 floats, 4,000 bytes. It takes 1 s over the link and 0.5 s through the host's CPU.
+A matmul takes 2 s, and device memory takes no time.
+"""
+
+import json
+import math
+
+import pytest
+
+from offload_opt._tools import hlo, timeline
+from offload_opt._tools.audit import Audit
+
+SPEEDS = timeline.Speeds(flops=1000, device_bytes=math.inf, link_bytes=4000, host_bytes=8000)
+D, H = "f32[1000]{0}", "f32[1000]{0:S(5)}"
+MATMUL = "dot{0} = f32[] dot(g, g), lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}"
+
+
+def line(word):
+    """[ and ] start and end a host call, < a fetch, > a store, and ) either. m is a matmul.
+
+    k starts a kernel that reads the host, d a slice's DMA, and | ends either.
+    w is a kernel that writes to the host.
+    """
+    kind, n = word[0], word[1:]
+    return {
+        "m": MATMUL.format(n),
+        "[": f"start{n} = (({D}, {H}), ({D}, {H}), u32[]) call-start(g, state), "
+        f'async_execution_thread="host", to_apply=code{n}',
+        "]": f"end{n} = ({D}, {H}) call-done(start{n})",
+        "<": f"start{n} = ({D}, {H}, u32[]) copy-start(state)",
+        ">": f"start{n} = ({H}, {D}, u32[]) copy-start(g)",
+        ")": f"end{n} = {D} copy-done(start{n})",
+        "}": f"end{n} = {H} copy-done(start{n})",
+        "k": f"start{n} = (({H}), {D}, u32[]) fusion-start(state), kind=kLoop, calls=code{n}",
+        "d": f"start{n} = (({H}), {D}, u32[]) fusion-start(state), kind=kLoop, calls=code{n}",
+        "|": f"end{n} = {D} fusion-done(start{n})",
+        "w": f"write{n} = {H} fusion(g), kind=kLoop, calls=code{n}",
+    }[kind]
+
+
+def callee(word):
+    read = (
+        f"a = {H} parameter(0)\n at = s32[] constant(0)\n"
+        f"ROOT b = {D} dynamic-slice(a, at), dynamic_slice_sizes={{1000}}"
+    )
+    body = {
+        "[": f"a = {D} parameter(0)\n b = {D} parameter(1)\n c = {D} add(a, b)\n"
+        f"d = {D} negate(c)\n ROOT t = ({D}, {D}) tuple(d, c)",
+        "k": read,
+        "d": read + ', backend_config={"dynamic_slice_config":{"loop_index":"0"}}',
+        "w": f"a = {D} parameter(0)\n ROOT b = {H} negate(a)",
+    }.get(word[0])
+    thread = ', execution_thread="host"' if word[0] == "[" else ""
+    return f"code{word[1:]} {{\n{body}\n}}{thread}\n" if body else ""
+
+
+def replay(words, turns=1):
+    code = map(callee, words.split())
+    pair, steps = f"({D}, {H})", "\n".join(map(line, words.split()))
+    text = f"""HloModule step, is_scheduled=true
+    {"".join(code)}
+    body {{
+      p = {pair} parameter(0)
+      g = {D} get-tuple-element(p), index=0
+      state = {H} get-tuple-element(p), index=1
+      {steps}
+      ROOT r = {pair} tuple(g, state)
+    }}
+    more {{
+      p = {pair} parameter(0)
+      ROOT yes = pred[] constant(true)
+    }}
+    ENTRY main {{
+      p = {pair} parameter(0)
+      ROOT w = {pair} while(p), body=body, condition=more,
+        backend_config={{"known_trip_count":{{"n":"{turns}"}}}}
+    }}"""
+    return timeline.replay(hlo.Module.parse(text), SPEEDS)
+
+
+# A call sends one array, passes five through the CPU with its result's buffer, and returns one.
+@pytest.mark.parametrize(
+    ("schedule", "seconds", "added", "busiest"),
+    [
+        ("m1 m2", 4, 0, "device"),
+        ("[1 ]1", 1 + 2.5 + 1, 4.5, "host CPU"),
+        ("[1 ]1 m2 m3", 4.5 + 4, 4.5, "device"),
+        ("[1 m2 m3 ]1", 4.5, 0.5, "device"),
+        ("[1 m2 m3 m4 ]1", 6, 0, "device"),
+        ("[1 ]1 [2 ]2", 9, 9, "host CPU"),
+        ("[1 [2 ]1 ]2", 1 + 2.5 + 2.5 + 1, 7, "host CPU"),
+        ("<1 <2 )1 )2", 2, 2, "link to device"),
+        ("<1 )1 >2 }2 >3 }3", 3, 3, "link to host"),
+        ("<1 >2 >3 )1 }2 }3", 2, 2, "link to host"),
+        ("[1 <2 )2 m3 ]1", 4.5, 2.5, "host CPU"),  # The fetch does not wait for the call's result.
+        ("[1 m2 m3 <4 )4 ]1", 4.5 + 1, 1.5, "device"),  # Here that result has the link first.
+    ],
+)
+def test_small_schedules(schedule, seconds, added, busiest):
+    found = replay(schedule)
+    assert (found.seconds, found.added_seconds, found.busiest) == (seconds, added, busiest)
+
+
+@pytest.mark.parametrize("turns", [3, 10**6])
+def test_a_loop_repeats_its_turn(turns):
+    found = replay("[1 m2 ]1", turns)
+    assert (found.seconds, found.busy["host CPU"]) == (4.5 * turns, 2.5 * turns)
+
+
+@pytest.mark.parametrize("turns", [1, 10**6])
+@pytest.mark.parametrize(
+    ("schedule", "seconds", "device", "link"),
+    [
+        ("d1 m2 |1", 2, 2, "link to device"),  # DMA hides behind the matmul.
+        ("k1 m2 |1", 3, 3, "link to device"),
+        ("w1 m2", 3, 3, "link to host"),
+        (">1 k2 |2 m3 }1", 3, 3, "link to device"),
+    ],
+)
+def test_a_kernel_that_crosses_the_link_holds_the_device(schedule, seconds, device, link, turns):
+    found = replay(schedule, turns)
+    assert (found.seconds, found.busy["device"]) == (seconds * turns, device * turns)
+    assert (found.busy[link], found.added_seconds) == (turns, (seconds - 2) * turns)
+
+
+# Two sequences, four heads of width 10, and 50 queries and keys: a whole matmul takes 400 s.
+@pytest.mark.parametrize(
+    ("target", "mask", "window", "seconds"),
+    [
+        ("Softmax", "NO_MASK", 0, 2 * 400),
+        ("SoftmaxBackward", "NO_MASK", 0, 5 * 400),
+        ("ScaleBiasSoftmax", "CAUSAL", 0, 2 * 200),
+        ("SoftmaxDropoutBackward", "PADDING_CAUSAL", 10, 5 * 72),
+    ],
+)
+def test_cudnns_attention_is_matmul_work(target, mask, window, seconds):
+    config = {
+        "intermediate_tensor_shape": {"dimensions": ["2", "4", "50", "50"]},
+        "mask_type": mask,
+        "sliding_window_length": window,
+    }
+    module = hlo.Module.parse(f"""HloModule step, is_scheduled=true
+    ENTRY main {{
+      q = bf16[2,50,4,10] parameter(0)
+      kv = bf16[2,50,1,10] parameter(1)
+      ROOT out = (bf16[2,4,50,10], u8[0]) custom-call(q, kv, kv),
+        custom_call_target="__cudnn$fmha{target}",
+        backend_config={json.dumps({"cudnn_fmha_backend_config": config})}
+    }}""")
+    assert module.entry.root.is_matmul
+    assert timeline.replay(module, SPEEDS).busy["device"] == seconds
+
+
+def test_the_trace_has_a_row_for_each_resource(tmp_path):
+    report = Audit((), 0, 1, 1, replay("[1 m2 ]1"))
+    assert "4.5 s a step, of which offload adds 2.5 s. Busiest: host CPU" in str(report)
+    report.write_trace(tmp_path / "step.json")
+    events = json.loads((tmp_path / "step.json").read_text())["traceEvents"]
+    rows = {x["tid"]: x["args"]["name"] for x in events if x["ph"] == "M"}
+    assert {rows[x["tid"]]: (x["ts"] / 1e6, x["dur"] / 1e6) for x in events if x["ph"] == "X"} == {
+        "link to host": (0, 1),
+        "host CPU": (1, 2.5),
+        "link to device": (3.5, 1),
+        "device": (0, 2),
+    }
+
+
+def test_only_a_gpus_step_has_a_trace(tmp_path):
+    with pytest.raises(ValueError, match="for a GPU"):
+        Audit((), 0, 0, 0).write_trace(tmp_path / "step.json")
