@@ -52,8 +52,8 @@ def slices() -> None:
     adam = optax.scale_by_adam()
 
     def code(index: jax.Array, grads: jax.Array, *wholes: jax.Array) -> tuple[jax.Array, ...]:
-        with set_xla_metadata(**hook.marks()):  # pyright: ignore[reportArgumentType]
-            mu, nu = (slicing.read_one(x, index, 0) for x in wholes)
+        with set_xla_metadata(**{proto.MARK: hook.version()}):  # pyright: ignore[reportArgumentType]
+            mu, nu = (slicing.read(x, index, 0, len(x)) for x in wholes)
             update, new = adam.update(grads, optax.ScaleByAdamState(index, mu, nu))
             pairs = zip(wholes, new[1:], strict=True)  # pyright: ignore
             return update, *(slicing.write(whole, x, index, 0) for whole, x in pairs)  # pyright: ignore

@@ -1,12 +1,16 @@
 """Keep an optax optimizer's state in host memory, and update it there."""
 
+from offload_opt._backends import gate as _gate
 from offload_opt._jit.jitted import jit
 from offload_opt._optimizer.on_host import on_host
 from offload_opt._optimizer.transform import OffloadedTransformation, offload
 from offload_opt._state.transfers import abstract_state, place, to_device, to_host
+from offload_opt._tools import parity as _parity
 from offload_opt._tools.audit import audit
 from offload_opt._tools.explain import explain
 from offload_opt._tools.planner.plan import plan
+
+_gate.set_check(lambda: _parity.pass_is_sound())
 
 __all__ = [
     "OffloadedTransformation",

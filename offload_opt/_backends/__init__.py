@@ -1,7 +1,7 @@
 """What each backend needs. The rest of the package asks a `Backend`, and tests for no platform.
 
 `record` defines it, and `cpu`, `cuda` and `tpu` each fill one in. `hints` and `tiles` are the
-staged operations that they ask for, and `xla_pass` is the part that runs inside XLA.
+staged operations that they ask for.
 """
 
 import jax

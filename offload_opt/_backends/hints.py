@@ -3,8 +3,7 @@
 Each works around XLA, and names the test that fails without it.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +17,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from offload_opt import _compat
 from offload_opt._compat import Array, Type
-from offload_opt._hlo import hook, proto
 
 
 def identity(
@@ -135,57 +133,38 @@ def distinct(x: Array) -> Array:
     return _distinct_p.bind(x, count=1)[0]
 
 
-def _copy_in_a_loop(*xs: Array, count: int, offered: bool) -> list[Array]:
+def _copy_in_a_loop(*xs: Array, count: int, marks: tuple[tuple[str, str], ...]) -> list[Array]:
     new, old = list(xs[:count]), list(xs[count:])
-    marks = {"skip-simplify-while-loops_trip-count-one": "true"}
-    with set_xla_metadata(**marks, **(hook.marks(proto.OVERWRITE_MARK) if offered else {})):  # pyright: ignore
+    stays_a_loop = {"skip-simplify-while-loops_trip-count-one": "true"}
+    with set_xla_metadata(**stays_a_loop, **dict(marks)):  # pyright: ignore
         return lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, new), (0, old))[1]
 
 
 _overwrite_p = identity("overwrite", _copy_in_a_loop, pairs=True)
 
 
-def overwrite(new: Sequence[Array], old: Sequence[Array], *, offered: bool) -> list[Array]:
+def overwrite(new: Sequence[Array], old: Sequence[Array], marks: Mapping[str, str]) -> list[Array]:
     """`new`, in the buffers of `old`.
 
     A GPU region writes to host temporaries, which XLA copies over the state at the end of the
     step, when all of them are alive. As the carry of a loop that runs once, they are copied now.
-    If it is `offered` to our XLA pass, that drops the loop and has the region write in place.
+    With `marks` for our XLA pass, that drops the loop and has the region write in place.
     See `test_a_gpu_updates_state_in_place`.
     """
-    return _overwrite_p.bind(*new, *old, count=len(new), offered=offered)
+    return _overwrite_p.bind(*new, *old, count=len(new), marks=tuple(marks.items()))
 
 
-def _marked_barrier(x: Array, *, count: int, mark: str) -> list[Array]:
-    with set_xla_metadata(**hook.marks(mark)):  # pyright: ignore[reportArgumentType]
+def _marked_barrier(x: Array, *, count: int, marks: tuple[tuple[str, str], ...]) -> list[Array]:
+    with set_xla_metadata(**dict(marks)):  # pyright: ignore[reportArgumentType]
         return [lax.optimization_barrier(x)]
 
 
-_expendable_p = identity("expendable", functools.partial(_marked_barrier, mark=proto.MARK))
-_signed_p = identity("signed", functools.partial(_marked_barrier, mark=proto.VERSION_MARK))
+_marked_p = identity("marked", _marked_barrier)
 
 
-def expendable(x: Array) -> Array:
-    """`x`, a device operand of a host call, whose buffer our XLA pass may give to a result."""
-    return _expendable_p.bind(x, count=1)[0]
-
-
-def signed(x: Array) -> Array:
-    """`x`, in a program that our XLA pass should see although it has no host call."""
-    return _signed_p.bind(x, count=1)[0]
-
-
-def _ranked_barrier(x: Array, *, count: int, rank: int) -> list[Array]:
-    with set_xla_metadata(**{proto.OVERLAP_MARK: str(rank)}, **hook.marks(proto.VERSION_MARK)):  # pyright: ignore
-        return [lax.optimization_barrier(x)]
-
-
-_overlapped_p = identity("overlapped", _ranked_barrier)
-
-
-def overlapped(x: Array, rank: int) -> Array:
-    """`x`, whose copy our XLA pass starts early and ends late. A lower `rank` starts first."""
-    return _overlapped_p.bind(x, count=1, rank=rank)[0]
+def marked(x: Array, marks: Mapping[str, str]) -> Array:
+    """`x`, behind a barrier that has `marks` for our XLA pass, if there are any."""
+    return _marked_p.bind(x, count=1, marks=tuple(marks.items()))[0] if marks else x
 
 
 def _group_shardings(_: object, *xs: object, count: int) -> Sequence[object]:
@@ -203,24 +182,24 @@ def has_hidden_sharding(aval: Type) -> bool:
     return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
-def shard_like(x: Array, model: Array) -> Array:
-    """`x`, sharded over Auto axes as `model` is.
+def shard_like(x: Array, like: Array) -> Array:
+    """`x`, sharded over Auto axes as `like` is.
 
     See `test_gradients_are_resharded_on_the_device`.
     """
-    mine, theirs = jax.typeof(x), jax.typeof(model)
+    mine, theirs = jax.typeof(x), jax.typeof(like)
     if not has_hidden_sharding(theirs) or mine.shape != theirs.shape:
         return x
     if not theirs.sharding.mesh.manual_axes:
-        return _shard_like_p.bind(x, model, count=1)[0]
+        return _shard_like_p.bind(x, like, count=1)[0]
     # XLA aborts if a sharding group holds an argument or a result of a `shard_map`.
-    return opaque(*_shard_like_p.bind(*opaque(x), *opaque(model), count=1))[0]
+    return opaque(*_shard_like_p.bind(*opaque(x), *opaque(like), count=1))[0]
 
 
 def shard_exactly(x: Array, spec: PartitionSpec | None) -> Array:
     """`x`, a device array, divided over Auto axes as `spec` says and no further.
 
-    `shard_like` cannot do this in a loop, where the partitioner is free to divide the model too.
+    `shard_like` cannot do this in a loop, where the partitioner is free to divide `like` too.
     See `test_a_replicated_stack_is_not_divided_in_the_loop`.
     """
     aval = jax.typeof(x)

@@ -8,7 +8,8 @@ import jax
 
 from offload_opt._hardware.chips import Chip
 from offload_opt._hardware.need import Pool
-from offload_opt._hlo import hook
+from offload_opt._hardware.rates import UNKNOWN, Rates
+from offload_opt._hlo import hook, proto
 
 
 class Compiler(Protocol):
@@ -50,8 +51,10 @@ class Backend:
     """A host call's results are copied over the state later, unless our XLA pass steps in."""
 
     pass_stages: Sequence[hook.Stage] = hook.HOST_CODE_ONLY
-    uses_pass: bool = False
+    pass_version: str | None = None
     """Set for one lowering, unless the XLA pass is off or has failed its check."""
+    rates: Rates = UNKNOWN
+    """Set for a lowering that has to choose between host compute and streaming."""
 
     one_device_options: Mapping[str, bool] = dataclasses.field(default_factory=dict)
     """Compiler options that `offload_opt.jit` adds for a step on one device."""
@@ -60,3 +63,19 @@ class Backend:
     memory_share: tuple[str, float] = ("", 1.0)
     """The variable that sets how much of the device JAX takes, and its default."""
     compiler: Compiler | None = None
+
+    @property
+    def uses_pass(self) -> bool:
+        return self.pass_version is not None
+
+    def marks(self, *names: str) -> Mapping[str, str]:
+        """The XLA metadata that offers an instruction to the pass. Empty without the pass."""
+        return dict.fromkeys(names, self.pass_version) if self.pass_version else {}
+
+    def version_marks(self) -> Mapping[str, str]:
+        """For a program with no host call, if the pass has a schedule to mend in it."""
+        return self.marks(proto.VERSION_MARK) if self.pass_stages is hook.WHOLE_PROGRAM else {}
+
+    def overlap_marks(self, rank: int) -> Mapping[str, str]:
+        """For a transfer that the pass should start early and end late. A lower `rank` is first."""
+        return {proto.OVERLAP_MARK: str(rank), **self.version_marks()} if self.uses_pass else {}

@@ -3,13 +3,8 @@
 import dataclasses
 import math
 import os
-import warnings
 from collections.abc import Sequence
 
-import jax
-
-from offload_opt import _backends, _compat
-from offload_opt._compiler.ir.update import Workload
 from offload_opt._hardware import chips
 
 VARIABLE = "OFFLOAD_OPT_RATES"
@@ -36,7 +31,7 @@ class Rates:
         return f"link={self.link:.3g},host={self.host:.3g},devices={self.devices}"
 
 
-_UNKNOWN = Rates(25, 60, 1)
+UNKNOWN = Rates(25, 60, 1)
 
 
 def parse(text: str) -> Rates:
@@ -60,20 +55,18 @@ def of_chip(chip: chips.Chip | None) -> Rates:
     """The measurement in the environment if there is one, and otherwise the built-in figures."""
     if os.environ.get(VARIABLE):
         return parse(os.environ[VARIABLE])
-    return Rates(chip.link, chip.host, 1) if chip else _UNKNOWN
+    return Rates(chip.link, chip.host, 1) if chip else UNKNOWN
 
 
-def current() -> Rates:
-    """This machine's rates. Process 0 decides, so that every process compiles one program."""
-    kind = jax.local_devices()[0].device_kind
-    mine = of_chip(chips.identify(kind))
-    if mine is _UNKNOWN and _backends.likely().has_link:
-        warnings.warn(
-            f"offload_opt has no figures for {kind}, so it assumes {mine}, as for PCIe 4. Run "
-            f"`offload-opt doctor` and set the {VARIABLE} that it prints.",
-            stacklevel=1,
-        )
-    return parse(_compat.first_process_value("offload_opt/rates", str(mine)))
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """The bytes that one task moves, for choosing between host compute and streaming."""
+
+    link_if_host: int
+    link_if_streamed: int
+    """Both count one direction where the two are used at once, and otherwise their sum."""
+    host_memory: int
+    """Read and written by the CPU if the task runs there."""
 
 
 def balance(work: Sequence[Workload], rates: Rates) -> list[bool]:

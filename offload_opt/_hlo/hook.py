@@ -39,13 +39,13 @@ def is_wanted() -> bool:
     return setting == "on" and _compat.SUPPORTS_XLA_PASS
 
 
-def marks(*names: str) -> dict[str, str]:
-    """The XLA metadata that offers an instruction to the pass.
+def version() -> str:
+    """The value of our marks.
 
-    Its value is in the program, and so in the key of JAX's compile cache, which does not otherwise
-    know what the pass does or how many threads it asks for.
+    It is in the program, and so in the key of JAX's compile cache, which does not otherwise know
+    what the pass does or how many threads it asks for.
     """
-    return dict.fromkeys(names or [proto.MARK], f"{_source_hash()}_{cores()}")
+    return f"{_source_hash()}_{cores()}"
 
 
 @functools.cache

@@ -24,6 +24,8 @@ OVERLAP_MARK = f"{MARK}_overlap"
 """On a host call, or on a barrier before a copy, that should start early and end late."""
 VERSION_MARK = f"{MARK}_version"
 """Only puts the pass's version into a program."""
+RARE_SCOPE = "offload_rare"
+"""Names a rare `cond` in compiled code, for `audit` and for profiles."""
 TUPLE = 13
 """The `element_type` of a tuple."""
 _HOST_SPACE = 5

@@ -11,7 +11,7 @@ from offload_opt._compat import HOST, Type
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Graph, Node, Value, readers
 from offload_opt._compiler.step import whole_step
-from offload_opt._compiler.tracing import trace
+from offload_opt._compiler.tracing import control_flow, trace
 from offload_opt._flat import Path
 
 Origins = Mapping[Value, int]
@@ -67,7 +67,9 @@ def _markers(
         if node.update:
             yield node, graph, origins, is_manual
         elif node.bodies:
-            for body, given in whole_step.bodies_of(node, origins):
+            for body, operands in control_flow.bodies_with_operands(node):
+                pairs = zip(body.inputs, operands, strict=True)
+                given = {x: origins[v] for x, v in pairs if v in origins and x.shape == v.shape}
                 yield from _markers(body, given, is_manual)
         else:
             for body in map(

@@ -51,10 +51,13 @@ def jit(fun: Callable[..., object] | None = None, /, **options: Any) -> Any:
 
 
 class Jitted:
-    def __init__(self, fun: Callable[..., object], options: dict[str, Any]) -> None:
+    def __init__(
+        self, fun: Callable[..., object], options: dict[str, Any], *, is_check: bool = False
+    ) -> None:
+        """`is_check` is for the steps with which the XLA pass is checked before its first use."""
         jax.jit(fun, **options)  # Checks the options, in JAX's words.
         functools.update_wrapper(self, fun, updated=())
-        self._fun, self._given = fun, options
+        self._fun, self._given, self._is_check = fun, options, is_check
         options = dict(options)
         self._static = Choice.of(
             fun, options.pop("static_argnums", None), options.pop("static_argnames", None)
@@ -167,7 +170,7 @@ class Jitted:
         if offloads:
             names = {index: arguments.names[index] for index in donated}
             guards.check(traced.jaxpr, shardings, names.get)  # pyright: ignore[reportArgumentType]
-            run = _whole_step(traced, shardings) or inner
+            run = _whole_step(traced, shardings, self._is_check) or inner
 
         results, structure = jax.tree.flatten_with_path(traced.out_info)
         out_shardings = broadcast_shardings(self._out_shardings, traced.out_info, "out_shardings")
@@ -218,16 +221,19 @@ class Jitted:
 
 
 def _whole_step(
-    traced: jax.stages.Traced, shardings: list[Sharding | None]
+    traced: jax.stages.Traced, shardings: list[Sharding | None], is_check: bool
 ) -> Callable[..., list[Array]] | None:
     """The step as one equation, which is compiled with its updates when it is lowered."""
     if not _compat.is_plain(_compat.open_jaxpr(traced.jaxpr)[0]):
         return None
     jaxpr, constants, used = _compat.without_constants(traced.jaxpr)
     placed = [*[None] * len(constants), *itertools.compress(shardings, used)]
-    return lambda *flat: whole_step.bind(
-        jaxpr, [*constants, *itertools.compress(flat, used)], placed
-    )
+
+    def run(*flat: Array) -> list[Array]:
+        operands = [*constants, *itertools.compress(flat, used)]
+        return whole_step.bind(jaxpr, operands, placed, is_check=is_check)
+
+    return run
 
 
 def _signature(x: object) -> Hashable:

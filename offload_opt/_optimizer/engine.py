@@ -13,7 +13,7 @@ from jax.sharding import Sharding
 from offload_opt import _compat
 from offload_opt._backends import hints
 from offload_opt._compiler.ir.graph import Value
-from offload_opt._compiler.ir.update import Sum
+from offload_opt._compiler.ir.update import Facts, Sum
 from offload_opt._flat import REAL_NUMBERS, Flat, PyTree
 from offload_opt._optimizer import compact, masters, staging, wrappers
 from offload_opt._optimizer.initial import initial_state
@@ -131,11 +131,14 @@ class Engine:
         if applying and any(stored.values()):
             ends[0] = [stored.get(path, False) for path in traced.outputs[0].paths]
         strategy, like = self.options.strategy(), {0: _PARAMS, 1: _STATE}
-        update = dataclasses.replace(
-            traced.update({_STATE: on_host, _PARAMS: list(stored.values())}, ends, strategy, like),
+        facts = Facts(
             kept=frozenset(() if applying else traced.inputs[_PARAMS].arrays),
             weights=self._weights(traced, params),
             gradients=frozenset(traced.inputs[_GRADS].arrays),
+        )
+        update = dataclasses.replace(
+            traced.update({_STATE: on_host, _PARAMS: list(stored.values())}, ends, strategy, like),
+            facts=facts,
             sums={} if applying else self._sums(traced, params),
             check_shardings=functools.partial(_check_shardings, pairs, traced.inputs),
         )

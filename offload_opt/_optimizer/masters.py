@@ -11,7 +11,7 @@ import optax
 from jax import lax
 
 from offload_opt._compat import Array
-from offload_opt._compiler.tracing.control_flow import rarely_changes
+from offload_opt._compiler.tracing.control_flow import is_cache_current
 from offload_opt._flat import Path, PyTree, is_array
 from offload_opt._master import Masters, MasterState
 
@@ -135,10 +135,10 @@ def with_masters(
         # Parameters that something else has changed win over their masters.
         weights = some = watched(old)
         if jax.tree.leaves(some):
-            unchanged = _fingerprint(some, params) == state.master.fingerprint
-            weights = lax.cond(
-                rarely_changes(unchanged), lambda: some, lambda: each(_reload, some, params)
+            unchanged = is_cache_current(
+                stored=state.master.fingerprint, current=_fingerprint(some, params)
             )
+            weights = lax.cond(unchanged, lambda: some, lambda: each(_reload, some, params))
         weights = each(
             lambda w, new, p: _reload(w, p) if new is None else new, old, weights, params
         )

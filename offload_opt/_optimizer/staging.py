@@ -101,15 +101,15 @@ class Traced:
         }
         ends = [host_outputs.get(at, [False] * len(x.arrays)) for at, x in enumerate(self.outputs)]
         ports = Ports([value in state for value in self.graph.inputs], list(itertools.chain(*ends)))
-        models, replaces, position = {}, {}, itertools.count()
+        like, replaces, position = {}, {}, itertools.count()
         for at, results in enumerate(self.outputs):
             old = dict(self.inputs[sharded_like[at]].items()) if at in sharded_like else {}
             for (path, value), index in zip(results.items(), position, strict=False):
                 if old.get(path) in self.read:
-                    models[index] = old[path]
+                    like[index] = old[path]
                     if at in host_outputs:
                         replaces[value] = old[path]
-        return Update(self.graph, ports, strategy, replaces=replaces, sharded_like=models)
+        return Update(self.graph, ports, strategy, replaces=replaces, sharded_like=like)
 
     def run(self, update: Update, args: Sequence[Flat]) -> list[Flat]:
         """Stages a marker for `update`."""

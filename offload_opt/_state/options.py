@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from offload_opt._compiler.ir.update import Strategy, Workload
+from offload_opt._compiler.ir.update import Strategy
 from offload_opt._flat import Path, PyTree
-from offload_opt._hardware import rates
 
 MODES = ("host", "stream", "auto")
 
@@ -60,13 +59,9 @@ class Options:
             )
 
     def strategy(self) -> Strategy:
-        def balance(work: Sequence[Workload]) -> Sequence[bool]:
-            return rates.balance(work, rates.current())
-
-        choose = balance if self.mode == "auto" else self.mode == "stream"
-        choose = bool(self.state_bits) or choose  # Compact state is decoded on the device.
+        mode = "stream" if self.state_bits else self.mode  # Compact state is decoded on the device.
         parks_from = max(self.min_size, 1) if self.gradients == "host" else None
-        return Strategy(choose_streamed=choose, wire_dtype=self.wire_dtype, parks_from=parks_from)
+        return Strategy(mode=mode, wire_dtype=self.wire_dtype, parks_from=parks_from)
 
 
 def _require_count(name: str, value: object, kind: type, meaning: str) -> None:

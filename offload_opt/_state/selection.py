@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from offload_opt._compat import HOST, Type
-from offload_opt._compiler.analysis.pieces import visible_devices
+from offload_opt._compiler.analysis.sharding import visible_devices
 from offload_opt._flat import Flat, PyTree
 from offload_opt._state import owners
 from offload_opt._state.options import Options

@@ -19,9 +19,8 @@ from jax.extend.core import Jaxpr
 from offload_opt import _backends, _compat
 from offload_opt._backends import gate
 from offload_opt._backends.record import Backend
-from offload_opt._compiler.ir.program import Nested, Program
+from offload_opt._compiler.ir.program import Nested, Obstacle, Program
 from offload_opt._compiler.step import whole_step
-from offload_opt._compiler.step.layers import Obstacle
 from offload_opt._flat import Flat, PyTree, label
 from offload_opt._jit.jitted import jit
 from offload_opt._optimizer.transform import OffloadedTransformation, engine_of
@@ -106,8 +105,8 @@ def _explain_step(fn: Any, args: Sequence[PyTree], kwargs: Mapping[str, PyTree])
         )
     program = program_of(jaxpr, backend)
     moved = traffic.count(program, backend)
-    parts = [_describe(moved, format_bytes(moved.link)), *_obstacles(program.notes)]
-    if _updates_in_a_scan(program) and not program.notes:
+    parts = [_describe(moved, format_bytes(moved.link)), *_obstacles(program.obstacles)]
+    if _updates_in_a_scan(program) and not program.obstacles:
         parts.append("Scanned layers are updated one at a time, inside the backward pass.")
     if not backend.rewrites_steps:
         parts.append(f"On the {backend.platform} backend, updates do not yet move into a scan.")
@@ -128,8 +127,8 @@ def _jit_for(*arguments: PyTree) -> Callable[..., Any]:
 
 def _updates_in_a_scan(program: Program) -> bool:
     return any(
-        bool(x.node.update and x.node.update.slices) or any(map(_updates_in_a_scan, x.bodies))
-        for x in program.steps
+        bool(x.node.update and x.node.update.turn) or any(map(_updates_in_a_scan, x.bodies))
+        for x in program.ops
         if isinstance(x, Nested)
     )
 

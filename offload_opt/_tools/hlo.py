@@ -15,7 +15,6 @@ import jax
 from jaxlib import xla_client
 
 from offload_opt._compat import Shape
-from offload_opt._compiler.tracing.control_flow import RARE_SCOPE
 from offload_opt._hlo import proto
 from offload_opt._hlo.device.storage import BOOKKEEPING
 from offload_opt._hlo.proto import Message
@@ -141,7 +140,7 @@ class Instruction:
         work = (i for x in self.callees for i in x.instructions if i.op not in BOOKKEEPING)
         scopes = (i.message.metadata.op_name.split("/") for i in work)
         named = [path for path in scopes if any(part.startswith("branch_") for part in path)]
-        return bool(named) and all(RARE_SCOPE in path for path in named)
+        return bool(named) and all(proto.RARE_SCOPE in path for path in named)
 
     def usual_branch(self) -> Computation:
         """Of a conditional: the one that moves most, unless that is rare."""

@@ -11,7 +11,7 @@ import optax
 
 from offload_opt._compat import Array
 from offload_opt._flat import PyTree
-from offload_opt._jit.jitted import jit
+from offload_opt._jit.jitted import Jitted
 from offload_opt._optimizer.transform import apply_any, offload
 from offload_opt._state.transfers import abstract_state, place, to_device, to_host
 
@@ -72,7 +72,7 @@ class Case:
         return jnp.square(x @ params["head"]).astype(jnp.float32).mean()
 
     def step(self, tx: optax.GradientTransformation) -> Any:
-        return _step(self.loss, tx)
+        return _step(self.loss, tx, is_check=True)
 
 
 def _layer(x: Array, weights: PyTree) -> Array:
@@ -95,7 +95,7 @@ WIDER = (
 
 
 def pass_is_sound() -> bool:
-    return all(map(matches, FIRST_USE))
+    return all(matches(case, is_check=True) for case in FIRST_USE)
 
 
 def failures() -> Iterator[str]:
@@ -106,13 +106,13 @@ def failures() -> Iterator[str]:
             yield f'mode="{mode}" and gradients that are not finite'
 
 
-def matches(case: Case) -> bool:
+def matches(case: Case, *, is_check: bool = False) -> bool:
     """Whether the weights move as under plain optax, and the state ends up the same."""
     start, batch = case.arguments()
     wide = jax.tree.map(lambda x: x.astype(np.float32), start)
     want_params, want_state = _train(case.loss, case.optimizer(), _on_device(wide), batch)
     placed = to_host(start) if case.host_weights else _on_device(start)
-    params, state = _train(case.loss, case.offloaded(), placed, batch)
+    params, state = _train(case.loss, case.offloaded(), placed, batch, is_check)
     if case.masters:
         rounded = jax.tree.map(lambda x: x.astype(jnp.bfloat16), state.master.weights)
         if not jax.tree.all(jax.tree.map(np.array_equal, params, rounded)):
@@ -149,20 +149,24 @@ def _on_device(tree: PyTree) -> PyTree:
     return jax.device_put(jax.tree.map(np.copy, tree), jax.local_devices()[0])
 
 
-def _step(loss: Callable[..., Array], tx: optax.GradientTransformation) -> Any:
+def _step(loss: Callable[..., Array], tx: optax.GradientTransformation, is_check: bool) -> Any:
     def step(params: PyTree, state: PyTree, batch: Any) -> tuple[PyTree, PyTree]:
         return apply_any(tx, jax.grad(loss)(to_device(params), batch), state, params)
 
-    return jit(step, donate_argnums=(0, 1))
+    return Jitted(step, {"donate_argnums": (0, 1)}, is_check=is_check)
 
 
 def _train(
-    loss: Callable[..., Array], tx: optax.GradientTransformation, params: PyTree, batch: Any
+    loss: Callable[..., Array],
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    batch: Any,
+    is_check: bool = False,
 ) -> PyTree:
     """Two steps, the second of which reads state that the first wrote in place."""
     # From NumPy, which saves compiling `init`. Masters of zero are reloaded from the weights.
     zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), abstract_state(tx, params))
-    step, state = _step(loss, tx), place(tx, zeros, params)
+    step, state = _step(loss, tx, is_check), place(tx, zeros, params)
     for _ in range(2):
         params, state = step(params, state, batch)
     return jax.tree.map(np.array, (params, state))

@@ -11,12 +11,15 @@ from jax.extend.core import jaxprs_in_params
 
 from offload_opt._backends.record import Backend
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir import program as steps
+from offload_opt._compiler.ir import program as ops
 from offload_opt._compiler.ir.graph import Node, Value
 from offload_opt._compiler.ir.program import Program, Slot
 from offload_opt._compiler.ir.schedule import Pieces, Region
 from offload_opt._compiler.passes.pipeline import compile_update
 from offload_opt._compiler.step import marker, whole_step
+
+_PASS_ON = (ops.Apply, ops.Outbound, ops.Overwrite, ops.Pin, ops.Wait)
+"""These return their first operands, which stay where they are."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +54,7 @@ def total(parts: Iterable[Traffic]) -> Traffic:
 
 
 def count(program: Program, backend: Backend, *, in_update: bool = False) -> Traffic:
-    return total([*(_of_step(x, backend, in_update) for x in program.steps), _detours(program)])
+    return total([*(_of_op(x, backend, in_update) for x in program.ops), _detours(program)])
 
 
 def _bytes(values: Iterable[Value]) -> int:
@@ -63,29 +66,29 @@ def _fetched(values: Iterable[Value]) -> Traffic:
     return Traffic(to_device=size, streamed=size)
 
 
-def _of_step(one: steps.Step, backend: Backend, in_update: bool) -> Traffic:
-    match one:
-        case steps.Fetch():
-            return _fetched(x.value for x in one.outputs if one.inputs[0].on_host)
-        case steps.Store():
-            return Traffic(to_host=_bytes(x.value for x in one.outputs))
-        case steps.HostCall():
+def _of_op(op: ops.Op, backend: Backend, in_update: bool) -> Traffic:
+    match op:
+        case ops.Fetch():
+            return _fetched(x.value for x in op.outputs if op.inputs[0].on_host)
+        case ops.Store():
+            return Traffic(to_host=_bytes([op.inputs[0].value]))
+        case ops.HostCall():
             return _of_region(
-                one.region,
-                {v for v, x in zip(one.region.inputs, one.inputs, strict=False) if x.on_host},
+                op.region,
+                {v for v, x in zip(op.region.inputs, op.inputs, strict=False) if x.on_host},
             )
-        case steps.PieceLoop():
-            return _of_pieces(one.pieces)
-        case steps.Repeat():
-            return count(one.bodies[0], backend, in_update=True).times(one.turns)
-        case steps.Nested():
-            inner = in_update or one.node.update is not None
-            return _of_bodies(one.node, [count(x, backend, in_update=inner) for x in one.bodies])
-        case steps.Compute() if in_update:
-            name = one.node.eqn.params["fn"].__name__ if rules.is_rowwise(one.node) else one.label
+        case ops.PieceLoop():
+            return _of_pieces(op.pieces)
+        case ops.Repeat():
+            return count(op.bodies[0], backend, in_update=True).times(op.loop.count)
+        case ops.Nested():
+            inner = in_update or op.node.update is not None
+            return _of_bodies(op.node, [count(x, backend, in_update=inner) for x in op.bodies])
+        case ops.Compute() if in_update:
+            name = op.node.eqn.params["fn"].__name__ if rules.is_rowwise(op.node) else op.label
             return Traffic(device_work=frozenset([name]))
-        case steps.Compute():
-            return _of_callers_node(one.node, backend)
+        case ops.Compute():
+            return _of_callers_node(op.node, backend)
     return Traffic()
 
 
@@ -152,16 +155,18 @@ def _follow_results(program: Program) -> tuple[set[Slot], set[Slot]]:
     """The slots that hold a host call's result, and the results that a later step reads."""
     origin: dict[Slot, Slot] = {}
     detoured: set[Slot] = set()
-    for one in program.steps:
-        if isinstance(one, steps.Apply | steps.Wait | steps.Overwrite):
-            pairs = zip(one.outputs, one.inputs, strict=False)
+    for op in program.ops:
+        if isinstance(op, _PASS_ON):
+            pairs = zip(op.outputs, op.inputs, strict=False)
             origin.update((new, origin[old]) for new, old in pairs if old in origin)
             continue
-        detoured.update(origin[x] for x in one.inputs if x in origin)
-        if isinstance(one, steps.HostCall):
-            origin.update((x, x) for x in one.outputs if x.on_host)
-        elif isinstance(one, steps.Nested) and one.node.name == "cond" and not one.node.rare:
-            for body in one.bodies:
-                made, pairs = _follow_results(body)[0], zip(one.outputs, body.outputs, strict=True)
+        if isinstance(op, ops.Write):
+            continue  # Our XLA pass moves it into the call.
+        detoured.update(origin[x] for x in op.inputs if x in origin)
+        if isinstance(op, ops.HostCall):
+            origin.update((x, x) for x in op.outputs if x.on_host)
+        elif isinstance(op, ops.Nested) and op.node.name == "cond" and not op.node.rare:
+            for body in op.bodies:
+                made, pairs = _follow_results(body)[0], zip(op.outputs, body.outputs, strict=True)
                 origin.update((x, x) for x, inner in pairs if inner in made)
     return set(origin), detoured

@@ -13,9 +13,10 @@ from offload_opt import _compat
 from offload_opt._backends import cpu, tpu
 from offload_opt._compiler.analysis import readiness
 from offload_opt._compiler.ir.schedule import Loop, Pieces, Region
-from offload_opt._compiler.ir.update import Limits, Ports, Strategy, Update
+from offload_opt._compiler.ir.update import Facts, Limits, Ports, Strategy, Update
 from offload_opt._compiler.passes import emit, pipeline, rewrite
 from offload_opt._compiler.passes.order import order
+from offload_opt._compiler.passes.pin import pin
 from offload_opt._compiler.tracing.trace import trace
 from offload_opt._hlo import hook
 from offload_opt._tools import hlo, traffic
@@ -24,9 +25,13 @@ from tests.support import assert_close, make_mesh, random_tree
 X = jnp.ones((8, 128))
 
 
-def schedule(graph, ports, strategy, ready=(), backend=cpu.BACKEND, **known):
+def schedule(graph, ports, strategy, ready=(), backend=cpu.BACKEND, host_typed=frozenset()):
     update = Update(
-        graph, ports, strategy, ready=dict(zip(graph.inputs, ready or (), strict=False)), **known
+        graph,
+        ports,
+        strategy,
+        Facts(on_host=host_typed),
+        ready=dict(zip(graph.inputs, ready or (), strict=False)),
     )
     return pipeline.schedule(update, backend)
 
@@ -147,7 +152,7 @@ def test_adam_makes_the_fewest_passes_and_no_copy(monkeypatch, weak, setting):
 )
 def test_two_host_calls_run_at_once_only_if_memory_allows(count, pending, windows):
     program = accumulate(2**22, count, [pending] * count + [0] * count)
-    assert [group.window for group in program.groups if group.hosted] == windows
+    assert [group.in_flight for group in program.groups if group.hosted] == windows
 
 
 def accumulate(size, count, ready=None):
@@ -218,7 +223,7 @@ def test_pieces_give_the_whole_leafs_result(hosted, shape, spec, explicit):
             else any(isinstance(x, Loop) for x in work)
         )
         assert looped != order_is_hidden
-        return emit.emit(order(program, backend), args)
+        return emit.emit(pin(order(program, backend), backend), args)
 
     with jax.set_mesh(None if spec is None else mesh):
         assert_close(jax.jit(pieced)(*args), want)

@@ -332,12 +332,12 @@ def program_for_many_leaves(skips):
 def first_call_that_waits(program):
     """How many host calls start before one has to wait for another, or None."""
     calls, made = 0, set()
-    for step in program.steps:
-        if isinstance(step, Wait) and step.holds == "readers" and calls and made & set(step.inputs):
+    for op in program.ops:
+        if isinstance(op, Wait) and op.holds == "readers" and calls and made & set(op.inputs):
             return calls
-        calls += isinstance(step, HostCall)
-        made.update(step.outputs if isinstance(step, Overwrite) else ())
-    bodies = (body for step in program.steps for body in getattr(step, "bodies", ()))
+        calls += isinstance(op, HostCall)
+        made.update(op.outputs if isinstance(op, Overwrite) else ())
+    bodies = (body for op in program.ops for body in getattr(op, "bodies", ()))
     return next(filter(None, map(first_call_that_waits, bodies)), None)
 
 

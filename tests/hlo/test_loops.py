@@ -86,7 +86,7 @@ def test_threads_write_a_slice_in_place_and_nothing_else(monkeypatch, threads, p
     hook.register("cpu", hook.HOST_CODE_ONLY)
 
     def turn(whole, g, index):
-        with set_xla_metadata(**hook.marks()):
+        with set_xla_metadata(**{proto.MARK: hook.version()}):
             new = 0.9 * jax.lax.dynamic_slice_in_dim(whole, index, 1, 1) + g
             return jax.lax.dynamic_update_slice_in_dim(whole, new, index, 1)
 
@@ -137,7 +137,7 @@ def test_a_gpus_host_code_in_place(fn, crossed):
     """Such a module is compiled as if nothing were overwritten, and its name says otherwise."""
 
     def host_code(g, m, v):
-        with set_xla_metadata(**hook.marks()):
+        with set_xla_metadata(**{proto.MARK: hook.version()}):
             update, state = fn(g, {"m": m, "v": v})
         return update, state["m"], state["v"]
 
@@ -158,7 +158,7 @@ def sliced_host_code(fn, shapes, dtypes):
     """A GPU's host code for one layer, as the pass hands it to the CPU compiler."""
 
     def host_code(index, g, m, v):
-        with set_xla_metadata(**hook.marks()):
+        with set_xla_metadata(**{proto.MARK: hook.version()}):
             old = {
                 k: jax.lax.dynamic_slice_in_dim(x, index, 1, allow_negative_indices=False)
                 for k, x in zip("mv", (m, v), strict=True)

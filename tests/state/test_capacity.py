@@ -6,7 +6,8 @@ import jax
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from offload_opt._hardware import chips, host_memory, rates
+from offload_opt._backends import cpu, gate
+from offload_opt._hardware import chips, host_memory
 from offload_opt._hardware.need import Need, Pool
 from offload_opt._state import capacity
 
@@ -132,4 +133,4 @@ def test_chips_are_told_apart(kind, name):
 
 def test_an_unknown_chip_says_so(gpu_host):
     with pytest.warns(UserWarning, match="no figures for cpu"):
-        rates.current()
+        gate.with_rates(cpu.BACKEND)

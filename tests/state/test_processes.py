@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
+from offload_opt._backends import cpu, gate
 from offload_opt._hardware import rates
 from tests.support import assert_on_host, random_tree, train
 from tests.support.running import finish, loopback_address, start
@@ -28,7 +29,7 @@ def test_two_processes_train_as_one():
 def main(address, rank):
     jax.distributed.initialize(address, 2, rank)
     os.environ[rates.VARIABLE] = f"link={10 + rank},host=80,devices=2"
-    assert rates.current().link == 10
+    assert gate.with_rates(cpu.BACKEND).rates.link == 10
     want = jax.tree.map(np.asarray, train(INNER, random_tree()))
     sharding = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), P("data"))
     params = jax.tree.map(

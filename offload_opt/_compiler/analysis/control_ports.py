@@ -1,17 +1,14 @@
 """Finds which operands and results of control flow should be in host memory."""
 
-from collections.abc import Mapping
-
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value
-from offload_opt._compiler.ir.update import Ports, Shard
-from offload_opt._compiler.passes import parking
-from offload_opt._compiler.tracing import control_flow
+from offload_opt._compiler.ir.graph import Graph, Node
+from offload_opt._compiler.ir.update import Ports
+from offload_opt._compiler.tracing import control_flow, link
 
 
 def find(graph: Graph, ports: Ports) -> dict[Node, Ports]:
     """The nodes that park a gradient or run control flow on host state."""
-    found = dict.fromkeys(filter(parking.is_parking, graph.nodes), Ports([True], [True]))
+    found = dict.fromkeys(filter(link.is_parking, graph.nodes), Ports([True], [True]))
     if not any(node.bodies for node in graph.nodes):
         return found
     on_host_now = {v for v, on_host in zip(graph.inputs, ports.inputs, strict=True) if on_host}
@@ -42,18 +39,4 @@ def find(graph: Graph, ports: Ports) -> dict[Node, Ports]:
             on_host_now.update(
                 v for v, on_host in zip(node.outputs, outputs, strict=True) if on_host
             )
-    return found
-
-
-def shards_passed_on(node: Node, shards: Mapping[Value, Shard]) -> dict[Value, Shard]:
-    return {new: shards[old] for new, old in passed_on(node).items() if old in shards}
-
-
-def passed_on(node: Node) -> dict[Value, Value]:
-    """For results of a `cond`, the operand that some branch returns as it is."""
-    found = {}
-    for body in node.bodies if node.name == "cond" else ():
-        given = dict(zip(body.inputs, node.inputs[1:], strict=True))
-        pairs = zip(node.outputs, map(given.get, body.outputs), strict=True)
-        found.update((new, old) for new, old in pairs if old)
     return found

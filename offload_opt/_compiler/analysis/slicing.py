@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from offload_opt._backends import hints
-from offload_opt._compat import Array, Type
+from offload_opt._compat import DEVICE, Array, Type
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Node, Value
 from offload_opt._compiler.tracing import replay
@@ -166,14 +166,15 @@ def blank(aval: Type) -> Array:
     return hints.retag(jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding), aval.memory_space)
 
 
-def read(whole: Array, index: Array, axis: int, layers: int) -> Array:
-    size = jax.typeof(whole).shape[axis] // layers
+def blank_like(x: Array, value: Value) -> Array:
+    """A device array with the shape and sharding of `x`, and the dtype of `value`."""
+    return jnp.zeros_like(hints.retag(x, DEVICE), value.aval.dtype)
+
+
+def read(whole: Array, index: Array, axis: int, count: int) -> Array:
+    size = jax.typeof(whole).shape[axis] // count
     start = index if size == 1 else index * size
     return _exact(lax.dynamic_slice_in_dim)(whole, start, size, axis)
-
-
-def read_one(whole: Array, index: Array, axis: int) -> Array:
-    return read(whole, index, axis, jax.typeof(whole).shape[axis])
 
 
 def write(whole: Array, x: Array, index: Array, axis: int) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -76,6 +76,17 @@ class Node:
     def values(self) -> list[Value]:
         return self.inputs + self.outputs
 
+    def as_update(self) -> Update:
+        assert self.update is not None, f"{self.name} is not a marker"
+        return self.update
+
+    def renamed(self, names: Mapping[Value, Value]) -> Node:
+        """With each of its values that is in `names` replaced."""
+        if names.keys().isdisjoint(self.values):
+            return self
+        inputs, outputs = ([names.get(v, v) for v in x] for x in (self.inputs, self.outputs))
+        return self.rewired(inputs, outputs)
+
     def rewired(self, inputs: list[Value], outputs: list[Value] | None = None) -> Node:
         outputs = self.outputs if outputs is None else outputs
         return Node(
@@ -144,6 +155,10 @@ def free_values(nodes: Sequence[Node]) -> list[Value]:
     made = {value for node in nodes for value in node.outputs}
     read = (value for node in nodes for value in node.inputs)
     return list(dict.fromkeys(v for v in read if v not in made and not v.literal))
+
+
+def makers(nodes: Iterable[Node]) -> dict[Value, Node]:
+    return {value: node for node in nodes for value in node.outputs}
 
 
 def readers(graph: Graph) -> dict[Value, list[Node]]:

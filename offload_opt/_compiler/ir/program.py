@@ -1,29 +1,38 @@
-"""A program: every step that will be staged, in order, with nothing left to decide."""
+"""A program: every op that will be staged, in order, with nothing left to decide."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
+
+import numpy as np
 
 from offload_opt._compat import Array, Shape
 from offload_opt._compiler.ir.graph import Names, Node, Value, indented
-from offload_opt._compiler.ir.schedule import Pieces, Region
+from offload_opt._compiler.ir.schedule import Loop, Pieces, Region
+from offload_opt._compiler.ir.update import Slab, Update
 
-if TYPE_CHECKING:
-    from offload_opt._compiler.step.layers import Obstacle
+Marks = Mapping[str, str]
+"""The XLA metadata that offers an instruction to our pass."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Slot:
-    """One staged array: a value in one memory, after some steps. It is defined once."""
+    """One staged array: a value in one memory, after some ops. It is defined once."""
 
     value: Value
     on_host: bool = False
 
+    def twin(self) -> Slot:
+        """A slot for a later version of the same array."""
+        return Slot(self.value, self.on_host)
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Step:
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Op:
+    """One that works on a slab takes the loop's index as its last input."""
+
     inputs: Sequence[Slot]
     outputs: Sequence[Slot]
 
@@ -32,8 +41,8 @@ class Step:
         return type(self).__name__.lower()
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Compute(Step):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Compute(Op):
     """One node, on the device."""
 
     node: Node
@@ -43,18 +52,20 @@ class Compute(Step):
         return self.node.name
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Fetch(Step):
-    """Copies an array from host memory to the device."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Apply(Op):
+    """A cast, a slice or a hint, which gives one array and moves nothing over the link."""
+
+    name: str
+    fn: Callable[..., Array]
+
+    @property
+    def label(self) -> str:
+        return self.name
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Store(Step):
-    """Copies an array from the device to host memory."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Wait(Step):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Wait(Op):
     """Returns its first inputs, once the others exist."""
 
     holds: Literal["readers", "maker", "merging"]
@@ -66,71 +77,102 @@ class Wait(Step):
         return f"wait[{self.holds}]"
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Overwrite(Step):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Outbound(Op):
+    """A device array as it should cross the link."""
+
+    dtype: np.dtype | None = None
+    row_major: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pin(Op):
+    """Returns its first input, sharded like the second. With no second, XLA may choose."""
+
+    slab: Slab | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Write(Op):
+    """Returns its second input with the first as one slab of it. Both are in one memory."""
+
+    slab: Slab
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Overwrite(Op):
     """Returns the first half of its inputs, in the buffers of the second half."""
 
-    offered: bool
-    """To our XLA pass, which can then make the copy unnecessary."""
+    marks: Marks
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Apply(Step):
-    """A cast, a view or a hint, which gives one array and moves nothing over the link."""
-
-    name: str
-    fn: Callable[..., Array]
-
-    @property
-    def label(self) -> str:
-        return self.name
+class Crossing(Op):
+    """An op that moves arrays between the two memories."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class HostCall(Step):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fetch(Crossing):
+    """Copies an array, or a slab of one, from host memory to the device."""
+
+    slab: Slab | None
+    marks: Marks
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Store(Crossing):
+    """Copies an array to host memory. A slab goes into the second input, which is returned."""
+
+    slab: Slab | None
+    marks: Marks
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class HostCall(Crossing):
     """Its outputs are the region's results for the host, and then those for the device."""
 
     region: Region
+    slabs: Mapping[Value, Slab]
+    """The region's inputs that arrive whole, and are sliced on the host."""
     tiled: frozenset[Shape]
     """Arrays of these shapes arrive and leave viewed as tiles."""
-    marks: Mapping[str, str]
-    """The XLA metadata that offers it to our pass."""
-    sliced: Mapping[Value, int]
-    """Inputs that arrive whole, and the axis to slice. The index is then the last operand."""
+    marks: Marks
+    expendable: frozenset[Value]
+    """The device operands whose buffers our XLA pass may give to results."""
 
     @property
     def label(self) -> str:
         return str(self.region)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class PieceLoop(Step):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Repeat(Crossing):
+    """Runs the program of one turn for each piece of some large leaves."""
+
+    loop: Loop
+    bodies: Sequence[Program]
+
+    @property
+    def label(self) -> str:
+        return f"repeat[{self.loop.count}]"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PieceLoop(Crossing):
+    """A TPU's loop over the pieces of one large leaf."""
+
     pieces: Pieces
     tiled: bool
     row_major: frozenset[Value]
     """The operands of its region that the device lays out first."""
-    marks: Mapping[str, str]
+    marks: Marks
 
     @property
     def label(self) -> str:
         return str(self.pieces)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Repeat(Step):
-    """Runs a program that takes an index and then the inputs. Its results replace some of them."""
-
-    bodies: Sequence[Program]
-    turns: int
-    replaced: Sequence[int]
-
-    @property
-    def label(self) -> str:
-        return f"repeat[{self.turns}]"
-
-
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Nested(Step):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Nested(Op):
     """Control flow with programs as bodies, or a marker with one program.
 
     Each body takes its own operands, and then the last `shared` inputs.
@@ -145,13 +187,31 @@ class Nested(Step):
         return self.node.name
 
 
+def bodies_of(op: Op) -> Sequence[Program]:
+    return op.bodies if isinstance(op, Nested | Repeat) else ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Obstacle:
+    """Why a stacked gradient still exists whole."""
+
+    gradient: Value
+    node: Node
+    reason: str
+    parked: bool = False
+    marker: Node | None = None
+    """The update that holds `node`, whose own traceback may end there."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
     inputs: Sequence[Slot]
-    steps: Sequence[Step]
+    ops: Sequence[Op]
     outputs: Sequence[Slot]
-    notes: Sequence[Obstacle] = ()
-    """For a whole step: why some stacked gradients exist whole."""
+    update: Update | None = None
+    """What it was compiled from, unless it is a step."""
+    obstacles: Sequence[Obstacle] = ()
+    """For a step."""
 
     def __str__(self) -> str:
         names, versions, seen = Names(), dict[Slot, int](), dict[tuple[Value, bool], int]()
@@ -168,22 +228,19 @@ class Program:
             return " ".join(map(name, slots))
 
         lines = [f"in {show(self.inputs)}"]
-        for step in self.steps:
-            operands = show(step.inputs)
-            lines.append(f"{show(step.outputs)} = {step.label} {operands}".strip())
-            for body in step.bodies if isinstance(step, Nested | Repeat) else ():
+        for op in self.ops:
+            operands = show(op.inputs)
+            lines.append(f"{show(op.outputs)} = {op.label} {operands}".strip())
+            for body in bodies_of(op):
                 lines += indented(body)
         return "\n".join([*lines, f"out {show(self.outputs)}"])
 
 
-def without_dead_steps(program: Program) -> Program:
+def without_dead_ops(program: Program) -> Program:
     needed, live = set(program.outputs), []
-    for step in reversed(program.steps):
-        if not needed.isdisjoint(step.outputs) or _has_effects(step):
-            needed.update(step.inputs)
-            live.append(step)
-    return Program(program.inputs, live[::-1], program.outputs)
-
-
-def _has_effects(step: Step) -> bool:
-    return isinstance(step, Compute | Nested) and bool(step.node.eqn.effects)
+    for op in reversed(program.ops):
+        has_effects = isinstance(op, Compute | Nested) and op.node.eqn.effects
+        if has_effects or not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            live.append(op)
+    return dataclasses.replace(program, ops=live[::-1])

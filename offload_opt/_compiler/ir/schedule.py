@@ -24,8 +24,10 @@ class Region:
     """For results that stay on the host, the state that each replaces."""
     narrowed: dict[Value, np.dtype]
     """The values that cross the link in a narrower type, and that type."""
-    anchors: dict[Value, Value]
-    """For operands and results, a host operand of the same leaf, whose sharding they take."""
+    state: list[Value]
+    """The inputs that are in host memory."""
+    state_of: dict[Value, Value]
+    """For inputs and results, the state of the same leaf, whose sharding they take."""
     guarded: set[Value]
     """The results that XLA might simplify to an operand."""
 
@@ -81,7 +83,7 @@ class Loop:
     """Each result, and the input whose memory it overwrites."""
     views: dict[Value, Shape]
     """The shape that each array is cut in."""
-    models: dict[Value, Value]
+    state_of: dict[Value, Value]
     """For device inputs and results, the host input of the same leaf that each is sharded like."""
     count: int
     turn: Schedule
@@ -113,8 +115,8 @@ class Group:
     """Empty for work that moves nothing, which neither waits nor is waited for."""
     hosted: bool = False
     """Groups with host calls wait for each other, and so do those without: the two overlap."""
-    window: int = 1
-    """How many groups back that earlier one is."""
+    in_flight: int = 1
+    """How many groups may run at once with it as the last, and so how far back that one is."""
     share: float = 1.0
     """Its part of all leaves, by bytes. Work in a loop over pieces counts as all."""
     next_inputs: tuple[Value, ...] = ()

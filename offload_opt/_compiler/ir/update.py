@@ -1,13 +1,18 @@
 """An update: a function with state on the host, and what is known of the step around it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
-from offload_opt._compat import Array, Shape
+from offload_opt._compat import Array, Shape, Type
 from offload_opt._compiler.ir.graph import Graph, Names, Value
+
+
+def _empty() -> dict:
+    return dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,24 +36,13 @@ class Limits:
 
 
 @dataclasses.dataclass(frozen=True)
-class Workload:
-    """The bytes that one task moves, for choosing between host compute and streaming."""
-
-    link_if_host: int
-    link_if_streamed: int
-    """Both count one direction where the two are used at once, and otherwise their sum."""
-    host_memory: int
-    """Read and written by the CPU if the task runs there."""
-
-
-@dataclasses.dataclass(frozen=True)
 class Strategy:
     """The choices that the compiler leaves to its caller."""
 
-    choose_streamed: Callable[[Sequence[Workload]], Sequence[bool]] | bool = False
-    """Which of the tasks that could run on the host to stream instead; or all, or none."""
+    mode: str = "host"
+    """Whether work on state runs on the "host", is "stream"ed, or either way by cost: "auto"."""
     control_flow: str = "auto"
-    """"auto", "inside" host regions, "around" them, or "device", which streams the state."""
+    """Or "inside" host regions, "around" them, or on the "device", which streams the state."""
     wire_dtype: np.dtype | None = None
     parks_from: int | None = None
     """Gradients of this many elements wait for other gradients in host memory. None: never."""
@@ -83,27 +77,70 @@ class Shard:
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
-    """Says that an input is one slice of the operand, which has length one along `axis`."""
+class Facts:
+    """What is known of values, and their types do not show."""
 
-    whole: Value
-    axis: int
-    shard: Shard | None = None
-    """That of the whole, for a loop whose operands do not tell it to the partitioner."""
+    shards: Mapping[Value, Shard] = _empty()
+    """For those whose sharding is known."""
+    on_host: Set[Value] = frozenset()
+    """These really arrive with a host's type, whatever an update's ports say."""
+    kept: Set[Value] = frozenset()
+    """The caller still needs these, so their buffers cannot take a result."""
+    weights: Set[Value] = frozenset()
+    """Nothing that is made from these crosses the link in a narrower type."""
+    gradients: Set[Value] = frozenset()
+
+    def carried_over(self, pairs: Iterable[tuple[Value, Value]]) -> "Facts":
+        """The facts of new values, from pairs of a new value and the one that it stands for."""
+        pairs = list(pairs)
+
+        def standing_for(values: Set[Value]) -> Set[Value]:
+            return {new for new, old in pairs if old in values}
+
+        shards = {}
+        for new, old in pairs:
+            if old in self.shards and new.shape == old.shape:
+                shards[new] = self.shards[old]
+        return Facts(
+            shards, *map(standing_for, (self.on_host, self.kept, self.weights, self.gradients))
+        )
+
+    def __or__(self, other: "Facts") -> "Facts":
+        return Facts(
+            {**self.shards, **other.shards},
+            self.on_host | other.on_host,
+            self.kept | other.kept,
+            self.weights | other.weights,
+            self.gradients | other.gradients,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
-class Slices:
+class Slab:
+    """The part of an array that one turn of a loop works on: one of `count` along `axis`."""
+
+    whole: Value
+    axis: int
+    count: int
+    spec: PartitionSpec | None = None
+    """How the whole is sharded. In a loop, the operands do not tell that to the partitioner."""
+
+    @property
+    def type(self) -> Type:
+        shape = list(self.whole.shape)
+        shape[self.axis] //= self.count
+        return self.whole.aval.update(shape=tuple(shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
     """For an update that is one turn of a loop. It takes and returns whole arrays."""
 
     index: Value
-    windows: Mapping[Value, Window]
+    slabs: Mapping[Value, Slab]
+    """The inputs of the graph that are only a part of their operand."""
     writes: Mapping[int, Value]
-    """By position, the results that are written over an input's slice."""
-
-
-def _empty() -> dict:
-    return dataclasses.field(default_factory=dict)
+    """By position, the results that are written over an input's slab."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -113,10 +150,8 @@ class Update:
     graph: Graph
     ports: Ports
     strategy: Strategy = Strategy()
-    kept: frozenset[Value] = frozenset()
-    """Inputs that the caller still needs, so that their buffers cannot take a result."""
-    weights: frozenset[Value] = frozenset()
-    """Inputs that hold weights. Nothing made from them crosses the link in a narrower type."""
+    facts: Facts = dataclasses.field(default_factory=Facts)
+    """Of its inputs."""
     replaces: Mapping[Value, Value] = _empty()
     """For results in host memory, the state that each replaces."""
     sharded_like: Mapping[int, Value] = _empty()
@@ -125,8 +160,7 @@ class Update:
     """Later transfers wait for a copy of each sum, which XLA merges with the caller's. So each
     result is used up before the next one comes."""
 
-    gradients: frozenset[Value] = frozenset()
-    slices: Slices | None = None
+    turn: Turn | None = None
     overlapped: bool = False
     """Whether its last transfers should run beside whatever the caller does next."""
     in_step: bool = False
@@ -141,10 +175,16 @@ class Update:
     """Ranks the inputs by when they will exist. 0, or absent, for those that already do."""
     precursors: Mapping[Value, Value] = _empty()
     """For some inputs, the array that the caller computes just before. It is an input too."""
-    shards: Mapping[Value, Shard] = _empty()
-    """For the inputs whose sharding is known."""
-    host_typed: frozenset[Value] = frozenset()
-    """The inputs that really arrive with a host's type, whatever the ports say."""
+
+    @property
+    def state(self) -> list[Value]:
+        """The inputs in host memory."""
+        return list(itertools.compress(self.graph.inputs, self.ports.inputs))
+
+    @property
+    def new_state(self) -> list[Value]:
+        """The results in host memory."""
+        return list(itertools.compress(self.graph.outputs, self.ports.outputs))
 
     def with_inputs(self, extra: Sequence[Value], **changes: object) -> "Update":
         """With more operands, which its graph does not read."""
@@ -154,15 +194,14 @@ class Update:
 
     def results(self) -> list[Value]:
         """What it returns: the graph's outputs, or the arrays that they are written into."""
-        slices, outputs = self.slices, enumerate(self.graph.outputs)
-        return [
-            slices.windows[slices.writes[at]].whole if slices and at in slices.writes else v
-            for at, v in outputs
-        ]
+        results = list(self.graph.outputs)
+        if self.turn:
+            for position, target in self.turn.writes.items():
+                results[position] = self.turn.slabs[target].whole
+        return results
 
     def __repr__(self) -> str:
         return f"Update({len(self.graph.nodes)} nodes)"
 
     def __str__(self) -> str:
-        sides = zip(self.graph.ends, [*self.ports.inputs, *self.ports.outputs], strict=True)
-        return self.graph.show(Names({value for value, on_host in sides if on_host}))
+        return self.graph.show(Names({*self.state, *self.new_state}))

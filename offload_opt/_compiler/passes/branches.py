@@ -51,7 +51,7 @@ def hoist_reductions(update: Update) -> Graph:
     if update.strategy.parks_from is None:
         return graph
     state = derived(graph.nodes, itertools.compress(graph.inputs, update.ports.inputs))
-    free = derived(graph.nodes, update.gradients) - state
+    free = derived(graph.nodes, update.facts.gradients) - state
     for node in graph.nodes:
         is_open = node.name == "cond" and node.bodies and not node.rare
         nodes += _hoisted(node, free) if is_open else [node]

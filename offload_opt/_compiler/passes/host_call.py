@@ -13,6 +13,7 @@ from offload_opt._compiler.ir.graph import Value
 from offload_opt._compiler.ir.program import HostCall
 from offload_opt._compiler.ir.schedule import Region
 from offload_opt._compiler.tracing import replay
+from offload_opt._hlo import proto
 
 Results = tuple[list[Array], list[Array]]
 """For the host, and for the device."""
@@ -21,21 +22,27 @@ Results = tuple[list[Array], list[Array]]
 _LATENCY_NS = 10**7
 
 
-def run(step: HostCall, operands: Sequence[Array]) -> list[Array]:
+def run(op: HostCall, arrays: Sequence[Array]) -> list[Array]:
+    region = op.region
+
     def view(aval: Type) -> Type:
-        return tiles.view_type(aval) if aval.shape in step.tiled else aval
+        return tiles.view_type(aval) if aval.shape in op.tiled else aval
 
     def body(*xs: Array) -> Results:
-        if step.sliced:
-            pairs = zip(step.region.inputs, xs[:-1], strict=True)
-            xs = tuple(
-                slicing.read_one(x, xs[-1], step.sliced[v]) if v in step.sliced else x
-                for v, x in pairs
-            )
-        return compute(step.region, xs, view if step.tiled else None)
+        parts = dict(zip(region.inputs, xs, strict=False))
+        for value, slab in op.slabs.items():
+            parts[value] = slicing.read(parts[value], xs[-1], slab.axis, slab.count)
+        return compute(region, list(parts.values()), view if op.tiled else None)
 
-    to_host, to_device = call(step.region, body, operands, step.marks)
-    return to_host + to_device
+    operands = list(arrays)
+    for at, value in enumerate(region.inputs):
+        if value in op.expendable:
+            operands[at] = hints.marked(operands[at], {proto.MARK: op.marks[proto.MARK]})
+        if value.shape in op.tiled:
+            operands[at] = tiles.view(operands[at])
+    to_host, to_device = call(region, body, operands, op.marks)
+    pairs = zip(to_host + to_device, op.outputs, strict=True)
+    return [tiles.unview(x) if slot.value.shape in op.tiled else x for x, slot in pairs]
 
 
 def restore_type(x: Array, value: Value) -> Array:

@@ -50,8 +50,8 @@ def pair_calls(groups: list[Group], update: Update) -> list[Group]:
             shares.append(group.share)
             limit = limits.idle_pair_share if is_idle else busy_limit
             held = itertools.accumulate(reversed(shares[-most:]))
-            window = sum(share <= limit for share in held)
-            group = dataclasses.replace(group, window=max(window, group.window))
+            in_flight = sum(share <= limit for share in held)
+            group = dataclasses.replace(group, in_flight=max(in_flight, group.in_flight))
         widened.append(group)
     return widened
 
@@ -80,5 +80,5 @@ def within_turn(groups: list[Group]) -> list[Group]:
         rising = sorted(moving, key=lambda group: group.share)
         peaked = sorted(rising[::2] + rising[1::2][::-1], key=lambda group: group.hosted)
         groups = [group for group in groups if not group.results] + peaked
-    window = len(groups) + 1 if any(group.hosted for group in groups) else 2
-    return [dataclasses.replace(group, window=window) for group in groups]
+    in_flight = len(groups) + 1 if any(group.hosted for group in groups) else 2
+    return [dataclasses.replace(group, in_flight=in_flight) for group in groups]

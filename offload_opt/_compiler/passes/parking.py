@@ -1,38 +1,30 @@
 """Has gradients that must wait for other gradients do so in host memory."""
 
 import dataclasses
+from collections.abc import Set
 
-from offload_opt._backends import hints
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Graph, Node, Value, derived, readers
-from offload_opt._compiler.ir.update import Update
-from offload_opt._compiler.tracing import trace
+from offload_opt._compiler.ir.update import Facts, Update
+from offload_opt._compiler.tracing import link, trace
 
-_park_p = hints.identity("park")
 _MANY = object()
-
-
-def is_parking(node: Node) -> bool:
-    """Such a node returns its operand, in host memory."""
-    return node.eqn.primitive is _park_p
 
 
 def park(update: Update) -> Update:
     graph, smallest = update.graph, update.strategy.parks_from
-    if smallest is None or update.slices:
+    if smallest is None or update.turn:
         return update
-    state = [
-        value for value, on_host in zip(graph.inputs, update.ports.inputs, strict=True) if on_host
-    ]
+    state = update.state
     from_state = derived(graph.nodes, state)
-    source, waiting = _waiting(graph, update.gradients.difference(state))
+    source, waiting = _waiting(graph, update.facts.gradients - set(state))
     parked: dict[Value, Value] = {}
     sending: dict[Value, list[Node]] = {}
     for value in (value for node in graph.nodes if node in waiting for value in node.inputs):
         is_gradient = source.get(value, _MANY) is not _MANY and value not in from_state
         if is_gradient and value.shape and value.size >= smallest and value not in parked:
             nodes = sending[value] = []
-            (parked[value],) = trace.splice(lambda x: _park_p.bind(x, count=1), [value], nodes)
+            (parked[value],) = trace.splice(lambda x: [link.park(x)], [value], nodes)
     made_late = {value for node in waiting for value in node.outputs}
     parked = {value: copy for value, copy in parked.items() if value not in made_late}
     nodes = [node for value in graph.inputs if value in parked for node in sending[value]]
@@ -41,11 +33,12 @@ def park(update: Update) -> Update:
             node.rewired([parked.get(v, v) for v in node.inputs]) if node in waiting else node
         )
         nodes += (x for value in node.outputs if value in parked for x in sending[value])
-    kept = update.kept.union(parked.values())  # They are not state, so they take no result.
-    return dataclasses.replace(update, graph=Graph(graph.inputs, nodes, graph.outputs), kept=kept)
+    # They are not state, so they take no result.
+    facts = update.facts | Facts(kept=set(parked.values()))
+    return dataclasses.replace(update, graph=Graph(graph.inputs, nodes, graph.outputs), facts=facts)
 
 
-def _waiting(graph: Graph, gradients: frozenset[Value]) -> tuple[dict[Value, object], set[Node]]:
+def _waiting(graph: Graph, gradients: Set[Value]) -> tuple[dict[Value, object], set[Node]]:
     """The gradient behind each value, and the nodes that need several or only serve such nodes."""
     source: dict[Value, object] = {value: value for value in gradients}
     waiting = set()

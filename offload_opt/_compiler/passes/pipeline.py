@@ -1,4 +1,4 @@
-"""Runs the passes that turn an update into a program."""
+"""Runs the passes that turn an update into a program. Each is a pure function."""
 
 import functools
 
@@ -6,19 +6,20 @@ from offload_opt._backends.record import Backend
 from offload_opt._compiler.ir.program import Program
 from offload_opt._compiler.ir.schedule import Schedule
 from offload_opt._compiler.ir.update import Update
+from offload_opt._compiler.ir.verify import after_a_pass
 from offload_opt._compiler.passes.group import group
 from offload_opt._compiler.passes.order import order
+from offload_opt._compiler.passes.pin import pin
 from offload_opt._compiler.passes.place import place
 from offload_opt._compiler.passes.rewrite import rewrite
 
 
 def schedule(update: Update, backend: Backend) -> Schedule:
-    return group(
-        place(rewrite(update, backend), backend),
-        backend,
-        functools.partial(schedule, backend=backend),
-    )
+    rewritten = after_a_pass(rewrite(update, backend))
+    placed = after_a_pass(place(rewritten, backend))
+    return after_a_pass(group(placed, backend, functools.partial(schedule, backend=backend)))
 
 
 def compile_update(update: Update, backend: Backend) -> Program:
-    return order(schedule(update, backend), backend)
+    ordered = after_a_pass(order(schedule(update, backend), backend))
+    return pin(ordered, backend)

@@ -5,11 +5,11 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from offload_opt._compiler.analysis import control_ports, weights
+from offload_opt._compiler.analysis import buffers, sharding, weights
 from offload_opt._compiler.analysis.lanes import Task
 from offload_opt._compiler.ir.graph import Names, Node, Value, readers
-from offload_opt._compiler.ir.update import Ports, Shard, Update
-from offload_opt._compiler.passes import parking
+from offload_opt._compiler.ir.update import Facts, Ports, Update
+from offload_opt._compiler.tracing import link
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,9 +19,9 @@ class Placement:
     """The nodes that run on the host."""
     device_control: dict[Node, Ports]
     """Control flow that stays on the device, with some of its values in host memory."""
-    tasks: list[Task]
+    tasks: Sequence[Task] = ()
     """All the nodes, by leaf, in the order that they should run."""
-    large: int
+    large: int = 0
     """An array of this many elements counts as part of a leaf."""
 
     @functools.cached_property
@@ -33,15 +33,11 @@ class Placement:
         return set(self.update.graph.outputs)
 
     @functools.cached_property
-    def weights(self) -> set[Value]:
-        return weights.reached(self.update.graph, self.update.weights, {})
-
-    @functools.cached_property
-    def shards(self) -> dict[Value, Shard]:
-        known = dict(self.update.shards)
-        for node in self.device_control:
-            known.update(control_ports.shards_passed_on(node, known))
-        return known
+    def facts(self) -> Facts:
+        """Those of the inputs, and what follows from them for the other values."""
+        given = self.update.facts
+        shards = sharding.known_shards(self.device_control, given.shards)
+        return given | Facts(shards, weights=weights.reached(self.update.graph, given.weights, {}))
 
     @functools.cached_property
     def made_on_host(self) -> set[Value]:
@@ -49,7 +45,7 @@ class Placement:
 
     @functools.cached_property
     def starts_on_host(self) -> set[Value]:
-        found = set(itertools.compress(self.update.graph.inputs, self.update.ports.inputs))
+        found = set(self.update.state)
         for node, ports in self.device_control.items():
             found.update(itertools.compress(node.outputs, ports.outputs))
         return found
@@ -80,7 +76,7 @@ class Placement:
     def uses_link(self, nodes: Sequence[Node]) -> bool:
         return any(
             node in self.host
-            or parking.is_parking(node)
+            or link.is_parking(node)
             or any(map(self.in_host_memory, node.inputs))
             or not self.ends_on_host.isdisjoint(node.outputs)
             for node in nodes
@@ -95,6 +91,17 @@ class Placement:
             for value in node.outputs
             if value in self.returned or not members.issuperset(self.readers.get(value, ()))
         ]
+
+    def buffers_for_a_loop(self, nodes: Sequence[Node]) -> dict[Value, Value | None] | None:
+        """The input that each result of `nodes` overwrites. None if one on the host has none."""
+
+        def suits(result: Value, buffer: Value) -> bool:
+            is_free = buffer not in self.facts.kept and buffer not in self.returned
+            return is_free and (result in self.ends_on_host) == (buffer in self.starts_on_host)
+
+        found = buffers.to_overwrite(nodes, self.results(nodes), suits)
+        is_complete = all(old or new not in self.ends_on_host for new, old in found.items())
+        return found if is_complete else None
 
     def __str__(self) -> str:
         names = Names(self.starts_on_host | self.ends_on_host)

@@ -1,16 +1,13 @@
 """Turns placed nodes into work: device nodes, host regions, and what is sent between them."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-from scipy.cluster.hierarchy import DisjointSet
 
-from offload_opt._compiler.analysis import pieces, rules
+from offload_opt._compiler.analysis import buffers, rules, sharding
 from offload_opt._compiler.ir.graph import Node, Value, alternate, free_values
 from offload_opt._compiler.ir.schedule import Region, Send, Work
 from offload_opt._compiler.passes.placement import Placement
-from offload_opt._compiler.tracing import control_flow
 
 
 def arrange(
@@ -53,20 +50,21 @@ def _region(placed: Placement, nodes: list[Node]) -> Region:
         for value in crossing
         if wire is not None
         and value.shape
-        and value not in placed.weights
+        and value not in placed.facts.weights
         and jnp.issubdtype(value.aval.dtype, jnp.floating)
         and value.itemsize > wire.itemsize
     }
 
     def is_spent(_: Value, old: Value) -> bool:
         unread = members.issuperset(placed.readers[old]) and old not in placed.returned
-        return old in placed.starts_on_host and old not in placed.update.kept and unread
+        return old in placed.starts_on_host and old not in placed.facts.kept and unread
 
     state = [value for value in to_host if value in placed.ends_on_host]
-    buffers = pieces.ancestors_to_overwrite(nodes, state, is_spent)
-    anchors = anchors_of(nodes, [v for v in inputs if placed.in_host_memory(v)], inputs + results)
+    replaced = buffers.to_overwrite(nodes, state, is_spent)
+    stored = list(filter(placed.in_host_memory, inputs))
+    state_of = sharding.state_of_same_leaf(nodes, stored, inputs + results)
     guarded = _origins(nodes, inputs, results) - rules.irreducible(nodes, placed.starts_on_host)
-    return Region(nodes, inputs, to_host, to_device, buffers, narrowed, anchors, guarded)
+    return Region(nodes, inputs, to_host, to_device, replaced, narrowed, stored, state_of, guarded)
 
 
 def _origins(nodes: list[Node], inputs: list[Value], results: list[Value]) -> set[Value]:
@@ -79,27 +77,3 @@ def _origins(nodes: list[Node], inputs: list[Value], results: list[Value]) -> se
                 origins.remove(node.outputs[0])
                 origins.add(source)
     return origins
-
-
-def anchors_of(nodes: list[Node], stored: list[Value], values: list[Value]) -> dict[Value, Value]:
-    """For `values`, the `stored` one of the same leaf. Two of one shape may differ in sharding."""
-    leaves = DisjointSet([*values, *stored])
-    for one, other in _aligned(nodes):
-        if one.shape and one.shape == other.shape:
-            leaves.add(one)
-            leaves.add(other)
-            leaves.merge(one, other)
-    found = {leaves[value]: value for value in stored}
-    return {value: found[leaves[value]] for value in values if leaves[value] in found}
-
-
-def _aligned(nodes: list[Node]) -> Iterator[tuple[Value, Value]]:
-    """Pairs of values whose elements meet, if their shapes agree."""
-    for node in nodes:
-        if not node.bodies:
-            yield from itertools.product(node.inputs, node.outputs)
-            continue
-        for body, positions in zip(node.bodies, control_flow.operand_positions(node), strict=True):
-            yield from zip(body.inputs, (node.inputs[at] for at in positions), strict=True)
-            yield from _aligned(body.nodes)
-            yield from zip(body.outputs, node.outputs, strict=False)

@@ -15,9 +15,9 @@ from offload_opt._compiler.passes import branches, parking
 def rewrite(update: Update, backend: Backend) -> Update:
     graph = branches.hoist_reductions(update) if backend.rewrites_steps else update.graph
     strategy = update.strategy
-    if update.slices and not backend.uses_pass:
+    if update.turn and not backend.uses_pass:
         # Without our XLA pass, a host call's slices would come back through the device.
-        strategy = dataclasses.replace(strategy, choose_streamed=True)
+        strategy = dataclasses.replace(strategy, mode="stream")
     if backend.rewrites_steps and any(
         v.nbytes > strategy.limits.smallest_piece for v in graph.inputs
     ):

@@ -1,14 +1,17 @@
 """Grows each update over the elementwise work that finishes its results.
 
 `optax.apply_updates` then runs inside it, as does a caller's choice between old and new state.
+
+    u m1* = update g m*
+    p1 = add p u              ->    p1 m1* = update g m* p
 """
 
 import dataclasses
 
-from offload_opt._compat import DEVICE
-from offload_opt._compiler.analysis import control_ports, rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value, ancestors, followers
-from offload_opt._compiler.ir.update import Ports
+from offload_opt._compiler.analysis import rules
+from offload_opt._compiler.ir.graph import Graph, Node, Value, ancestors, followers, free_values
+from offload_opt._compiler.ir.update import Ports, Update
+from offload_opt._compiler.tracing import control_flow, extract
 from offload_opt._compiler.tracing.trace import without_dead_code
 
 
@@ -32,61 +35,60 @@ def _grow(graph: Graph, marker: Node) -> Graph:
 
 
 def _with_nodes(marker: Node, fills: list[Node], moved: list[Node], needed: set[Value]) -> Node:
-    update = marker.update
-    assert update is not None
+    """`marker`, with `fills` and `moved` after its own nodes. `needed` is read after them."""
+    update, added = marker.as_update(), [*fills, *moved]
     inner = dict(zip(marker.values, update.graph.ends, strict=True))
-    replaces = dict(update.replaces)
-    models = {marker.outputs[at]: model for at, model in update.sharded_like.items()}
-    extra, nodes, fresh = [], list(update.graph.nodes), _refreshed(update.graph)
-
-    def within(value: Value) -> Value:
-        inner[value] = Value(value.aval.update(memory_space=DEVICE))
-        return inner[value]
-
-    for node in (*fills, *moved):
-        extra += dict.fromkeys(v for v in node.inputs if v not in inner and not v.literal)
-        inputs = [v if v.literal else inner.get(v) or within(v) for v in node.inputs]
-        inputs = [fresh.get(value, value) for value in inputs]
-        (result,) = node.outputs
-        nodes.append(node.rewired(inputs, [within(result)]))
-        for source in (value for value in node.inputs if value.shape == result.shape):
-            if source in models:
-                models[result] = models[source]
-            if result.host_typed and inner.get(source) in replaces:
-                replaces[inner[result]] = replaces[inner[source]]
-
+    extra = [value for value in free_values(added) if value not in inner]
+    for value in [*extra, *(node.outputs[0] for node in added)]:
+        inner[value] = extract.without_memory(value)
+    refreshed = _refreshed(update.graph)
+    nodes = [*update.graph.nodes, *(node.renamed(inner).renamed(refreshed) for node in added)]
     results = [value for node in (marker, *moved) for value in node.outputs if value in needed]
-    outputs = [inner[value] for value in results]
+    new_inputs = [inner[value] for value in extra]
+    graph = Graph([*update.graph.inputs, *new_inputs], nodes, [inner[value] for value in results])
+
     still_read = {inner[value] for value in marker.inputs + extra if value in needed}
-    inputs = [*update.graph.inputs, *(inner[value] for value in extra)]
-    added = {value for node in moved for value in node.inputs}
+    kept = still_read & {*update.facts.kept, *new_inputs}
+    summed_here = {inner.get(value) for node in moved for value in node.inputs}
+    like, replaces = _inherited(update, marker, added, inner)
     grown = dataclasses.replace(
         update,
-        graph=without_dead_code(Graph(inputs, nodes, outputs)),
+        graph=without_dead_code(graph),
         ports=Ports(
             [*update.ports.inputs, *(value.host_typed for value in extra)],
             [value.host_typed for value in results],
         ),
-        kept=frozenset(still_read & {*update.kept, *(inner[value] for value in extra)}),
+        facts=dataclasses.replace(update.facts, kept=kept),
         replaces=replaces,
-        sharded_like={at: models[value] for at, value in enumerate(results) if value in models},
-        sums={
-            inner[value]: update.sums[inner[value]]
-            for value in marker.outputs
-            if inner[value] in update.sums and value not in added
-        },
+        sharded_like={at: like[value] for at, value in enumerate(results) if value in like},
+        sums={value: x for value, x in update.sums.items() if value not in summed_here},
     )
     return Node(marker.eqn, marker.inputs + extra, results, update=grown)
+
+
+def _inherited(
+    update: Update, marker: Node, added: list[Node], inner: dict[Value, Value]
+) -> tuple[dict[Value, Value], dict[Value, Value]]:
+    """What each new result is sharded like, and the state that it replaces: as its operand."""
+    like = {marker.outputs[at]: value for at, value in update.sharded_like.items()}
+    replaces = dict(update.replaces)
+    for node in added:
+        (result,) = node.outputs
+        for source in (value for value in node.inputs if value.shape == result.shape):
+            if source in like:
+                like[result] = like[source]
+            if result.host_typed and inner.get(source) in replaces:
+                replaces[inner[result]] = replaces[inner[source]]
+    return like, replaces
 
 
 def _refreshed(graph: Graph) -> dict[Value, Value]:
     """What a rare `cond` makes of a cache and its key. To keep the old would take a copy."""
     found = {}
     for cond in (node for node in graph.nodes if node.rare):
-        comparison = next(
-            (x for x in ancestors(graph.nodes, cond.inputs[:1])[::-1] if x.name == "eq"), None
-        )
-        if comparison and comparison.inputs[1] in graph.inputs:
-            found[comparison.inputs[1]] = comparison.inputs[0]
-            found.update((old, new) for new, old in control_ports.passed_on(cond).items())
+        checks = filter(None, map(control_flow.cache_keys, ancestors(graph.nodes, cond.inputs[:1])))
+        for stored, current in checks:
+            if stored in graph.inputs:
+                found[stored] = current
+                found.update((old, new) for new, old in control_flow.passed_on(cond).items())
     return found

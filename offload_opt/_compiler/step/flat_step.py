@@ -1,53 +1,43 @@
-"""A step with some of its updates opened, so that their nodes can be divided and closed again."""
+"""A step with some of its updates opened, so that their nodes can be divided and closed again.
+
+g = grad ...                      g = grad ...
+p1 m1* = update g m* p    <->     m1* = add m* g       # each knows the marker that it came from
+                                  p1 = sub p m1*
+"""
 
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from offload_opt._compat import DEVICE, HOST
-from offload_opt._compiler.analysis import control_ports, weights
+from offload_opt._compiler.analysis import control_ports, sharding, weights
 from offload_opt._compiler.ir.graph import Graph, Node, Value, free_values
-from offload_opt._compiler.ir.update import Ports, Shard, Update
+from offload_opt._compiler.ir.update import Facts, Shard
 from offload_opt._compiler.passes import branches, rewrite
+from offload_opt._compiler.tracing import extract
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class FlatStep:
     """Types tell the memory here: a value that must be on the host has a host's type."""
 
     graph: Graph
-    owner: dict[Node, Node] = dataclasses.field(default_factory=dict)
+    facts: Facts
+    owner: Mapping[Node, Node]
     """For the nodes of an update, its marker."""
-    kept: set[Value] = dataclasses.field(default_factory=set)
-    weights: set[Value] = dataclasses.field(default_factory=set)
-    gradients: set[Value] = dataclasses.field(default_factory=set)
-    models: dict[Value, Value] = dataclasses.field(default_factory=dict)
-    """For the results of updates, the input that each is sharded like."""
-    results: set[Value] = dataclasses.field(default_factory=set)
+    like: Mapping[Value, Value]
+    """For the results of updates, the array that each replaces and is sharded like."""
+    results: Collection[Value]
     """What the updates returned."""
-    shards: dict[Value, Shard] = dataclasses.field(default_factory=dict)
 
-
-def open_markers(
-    graph: Graph, markers: Collection[Node], shards: Mapping[Value, Shard]
-) -> FlatStep:
-    flat, nodes, renamed = FlatStep(graph, shards=dict(shards)), [], dict[Value, Value]()
-    for node in graph.nodes:
-        inputs = [renamed.get(value, value) for value in node.inputs]
-        if node in markers:
-            inner, results = _open(node, inputs, flat)
-            nodes += inner
-            renamed.update(zip(node.outputs, results, strict=True))
-        else:
-            nodes.append(node if inputs == node.inputs else node.rewired(inputs))
-    flat.graph = Graph(graph.inputs, nodes, [renamed.get(value, value) for value in graph.outputs])
-    return flat
+    def runs(self, nodes: Sequence[Node]) -> Iterator[tuple[Node | None, list[Node]]]:
+        """`nodes` in stretches that came from one marker, or from none."""
+        return ((marker, list(run)) for marker, run in itertools.groupby(nodes, self.owner.get))
 
 
 def can_open(marker: Node) -> bool:
     """Whether its state is on the host already, and each result is a new array or an operand."""
-    update = marker.update
-    assert update is not None
+    update = marker.as_update()
     typed = [value.host_typed for value in marker.inputs]
     if not all(itertools.compress(typed, update.ports.inputs)):
         return False
@@ -56,106 +46,76 @@ def can_open(marker: Node) -> bool:
     return all(sides.setdefault(value, on_host) == on_host for value, on_host in results)
 
 
-def _open(
-    marker: Node, operands: Sequence[Value], flat: FlatStep
-) -> tuple[list[Node], list[Value]]:
-    update = marker.update
-    assert update is not None
+def open_markers(
+    graph: Graph, markers: Collection[Node], shards: Mapping[Value, Shard]
+) -> FlatStep:
+    nodes, renamed, facts = list[Node](), dict[Value, Value](), Facts()
+    owner, like, results = dict[Node, Node](), dict[Value, Value](), set[Value]()
+    for node in graph.nodes:
+        if node not in markers:
+            nodes.append(node.renamed(renamed))
+            continue
+        inlined, found = _inlined(node.renamed(renamed))
+        nodes += inlined.nodes
+        renamed.update(zip(node.outputs, inlined.outputs, strict=True))
+        facts |= found
+        owner.update(dict.fromkeys(inlined.nodes, node))
+        results.update(inlined.outputs)
+        operands = dict(zip(node.as_update().graph.inputs, inlined.inputs, strict=True))
+        for position, inner in node.as_update().sharded_like.items():
+            # After an earlier update, the step's own argument is the one whose sharding is fixed.
+            like[inlined.outputs[position]] = like.get(operands[inner], operands[inner])
+    flat = Graph(graph.inputs, nodes, [renamed.get(value, value) for value in graph.outputs])
+    facts |= Facts(shards=sharding.known_shards(owner, shards))
+    return FlatStep(flat, facts, owner, like, results)
+
+
+def _inlined(marker: Node) -> tuple[Graph, Facts]:
+    """The marker's graph on the step's own values, and what it knows of them."""
+    update = marker.as_update()
     graph = rewrite.copy_cheap_nodes(rewrite.merge_equal_nodes(branches.hoist_reductions(update)))
     on_host = set(itertools.compress(graph.outputs, update.ports.outputs))
     for node, ports in control_ports.find(graph, update.ports).items():
         on_host.update(itertools.compress(node.outputs, ports.outputs))
-    outer = dict(zip(graph.inputs, operands, strict=True))
-    nodes = []
-    for node in graph.nodes:
-        outer.update(
-            (v, Value(v.aval.update(memory_space=HOST if v in on_host else DEVICE)))
-            for v in node.outputs
-        )
-        nodes.append(
-            node.rewired([outer.get(v, v) for v in node.inputs], [outer[v] for v in node.outputs])
-        )
-        flat.shards.update(control_ports.shards_passed_on(nodes[-1], flat.shards))
-    results = [outer.get(value, value) for value in graph.outputs]
-    flat.owner.update(dict.fromkeys(nodes, marker))
-    flat.results.update(results)
-    flat.kept.update(outer[value] for value in update.kept if value in outer)
-    flat.gradients.update(outer[value] for value in update.gradients if value in outer)
-    flat.weights.update(outer[v] for v in weights.reached(graph, update.weights, {}) if v in outer)
-    for at, model in update.sharded_like.items():
-        # After an earlier update, the step's own argument is the one whose sharding is fixed.
-        flat.models[results[at]] = flat.models.get(outer[model], outer[model])
-    return nodes, results
+    outer = dict(zip(graph.inputs, marker.inputs, strict=True))
+    for value in (value for node in graph.nodes for value in node.outputs):
+        outer[value] = Value(value.aval.update(memory_space=HOST if value in on_host else DEVICE))
+    nodes = [node.renamed(outer) for node in graph.nodes]
+    inlined = Graph(marker.inputs, nodes, [outer.get(value, value) for value in graph.outputs])
+    facts = update.facts | Facts(weights=weights.reached(graph, update.facts.weights, {}))
+    return inlined, facts.carried_over((new, old) for old, new in outer.items())
 
 
-def keep_models_defined(
-    flat: FlatStep, nodes: Sequence[Node], moved: Mapping[Value, Value]
-) -> None:
-    """Gives each result of `nodes` a model that still exists by then, or none.
+def close_markers(flat: FlatStep, overlapped: Collection[Node]) -> Graph:
+    """The step with the nodes of updates inside markers again.
 
-    A model that is no argument of the step may have been `moved` into a loop, or dropped.
+    The last transfers of those that hold `overlapped` nodes run beside whatever comes next.
     """
-    defined, models = set(flat.graph.inputs), {}
-    for node in nodes:
-        for result in node.outputs:
-            model = flat.models.get(result)
-            if model is not None and moved.get(model, model) in defined:
-                models[result] = moved.get(model, model)
-        defined.update(node.outputs)
-    flat.models = models
-
-
-def runs(flat: FlatStep, nodes: Sequence[Node]) -> Iterator[tuple[Node | None, list[Node]]]:
-    """`nodes` in stretches that came from one marker, or from none."""
-    return ((marker, list(run)) for marker, run in itertools.groupby(nodes, flat.owner.get))
-
-
-def close_markers(
-    flat: FlatStep, nodes: Sequence[Node], wanted: Collection[Value], *, overlapped: bool = False
-) -> list[Node]:
-    """`nodes`, with those of updates inside markers again. `wanted` is what is read later."""
-    closed, wanted = [], set(wanted)
-    for marker, run in reversed(list(runs(flat, nodes))):
+    graph, like = flat.graph, _still_defined(flat)
+    closed, wanted = list[Node](), set(graph.outputs)
+    for marker, run in reversed(list(flat.runs(graph.nodes))):
+        results = [value for node in run for value in node.outputs if value in wanted]
         if marker is None:
             closed += reversed(run)
-        elif any(node.eqn.effects or not wanted.isdisjoint(node.outputs) for node in run):
-            closed.append(_close(flat, marker, run, wanted, overlapped))
-            wanted.update(closed[-1].inputs)
-        wanted.update(value for node in run for value in node.inputs)
-    return closed[::-1]
+            wanted.update(value for node in run for value in node.inputs)
+        elif results or any(node.eqn.effects for node in run):
+            made = {value for node in run for value in node.outputs}
+            own_like = {v: like[v] for v in results if v in like and like[v] not in made}
+            operands = list(dict.fromkeys([*free_values(run), *own_like.values()]))
+            strategy = marker.as_update().strategy
+            update = extract.of_nodes(run, operands, results, own_like, strategy, flat.facts)
+            update = dataclasses.replace(update, overlapped=run[0] in overlapped)
+            closed.append(
+                dataclasses.replace(marker, inputs=operands, outputs=results, update=update)
+            )
+            wanted.update(operands)
+    return Graph(graph.inputs, closed[::-1], graph.outputs)
 
 
-def _close(
-    flat: FlatStep, marker: Node, nodes: list[Node], wanted: set[Value], overlapped: bool
-) -> Node:
-    assert marker.update is not None
-    results = [value for node in nodes for value in node.outputs if value in wanted]
-    models = {value: flat.models[value] for value in results if value in flat.models}
-    operands = list(dict.fromkeys([*free_values(nodes), *models.values()]))
-    made = [value for node in nodes for value in node.outputs]
-    inner = {value: Value(value.aval.update(memory_space=DEVICE)) for value in operands + made}
-
-    def within(values: Collection[Value]) -> frozenset[Value]:
-        return frozenset(inner[value] for value in operands if value in values)
-
-    graph = Graph(
-        [inner[value] for value in operands],
-        [
-            n.rewired([inner.get(v, v) for v in n.inputs], [inner[v] for v in n.outputs])
-            for n in nodes
-        ],
-        [inner[value] for value in results],
-    )
-    update = Update(
-        graph,
-        Ports([v.host_typed for v in operands], [v.host_typed for v in results]),
-        marker.update.strategy,
-        kept=within(flat.kept),
-        weights=within(flat.weights),
-        gradients=within(flat.gradients),
-        replaces={inner[new]: inner[old] for new, old in models.items() if new.host_typed},
-        sharded_like={at: inner[models[v]] for at, v in enumerate(results) if v in models},
-        shards={inner[value]: flat.shards[value] for value in operands if value in flat.shards},
-        overlapped=overlapped,
-    )
-    return dataclasses.replace(marker, inputs=operands, outputs=results, update=update)
+def _still_defined(flat: FlatStep) -> dict[Value, Value]:
+    """`flat.like`, without the arrays that a rewrite has dropped or put later."""
+    defined, like = set(flat.graph.inputs), {}
+    for node in flat.graph.nodes:
+        like.update((v, flat.like[v]) for v in node.outputs if flat.like.get(v) in defined)
+        defined.update(node.outputs)
+    return like

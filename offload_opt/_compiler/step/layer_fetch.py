@@ -1,30 +1,34 @@
-"""Has a scan fetch its layers of host weights itself, each one turn before it is needed."""
+"""Has a scan fetch its layers of host weights itself, each one turn before it is needed.
+
+w = device_put w*                 y = for each layer i:
+y = scan(layer) x w         ->        fetch w*[i + 1]
+                                      x = layer x w[i]
+"""
 
 import dataclasses
+import functools
 from collections.abc import Container, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, Array
 from offload_opt._compiler.analysis import slicing
 from offload_opt._compiler.analysis.slicing import Cut
-from offload_opt._compiler.ir.graph import Graph, Node, Value
-from offload_opt._compiler.ir.update import Shard
-from offload_opt._compiler.tracing import control_flow, replay, trace
+from offload_opt._compiler.ir.graph import Graph, Node, Value, makers
+from offload_opt._compiler.ir.update import Shard, Slab
+from offload_opt._compiler.tracing import control_flow, link, loops, replay, trace
 
 Arrays = Mapping[Value, Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class _Source:
     """Where a scan's stacked operand comes from."""
 
-    stored: Value
-    axis: int
-    nodes: Sequence[tuple[Node, Cut]]
+    slab: Slab
+    """One layer of an array on the host."""
+    views: Sequence[tuple[Node, Cut]]
     """The casts and transposes that follow the fetch."""
 
 
@@ -43,124 +47,111 @@ class Reader:
     def __init__(
         self, graph: Graph, scan: Node, stored: Container[Value], shards: Mapping[Value, Shard]
     ) -> None:
-        self.scan, self.count = scan, scan.eqn.params["length"]
-        self.shards = shards
-        self.carried = control_flow.carry_positions(scan)
-        maker = {value: node for node in graph.nodes for value in node.outputs}
-        found = {v: _source(v, maker, stored) for v in scan.inputs[self.carried.stop :]}
-        self.sources = {v: x for v, x in found.items() if x and _is_local(x, shards)}
-        inputs = [*scan.inputs[: self.carried.stop], *(v for v in found if v not in self.sources)]
-        self.inputs = [*inputs, *(x.stored for x in self.sources.values())]
+        self.scan, self.carried = scan, control_flow.carry_positions(scan)
+        self.count, self.reverse = scan.eqn.params["length"], scan.eqn.params["reverse"]
+        self._wholes, stacks = scan.inputs[: self.carried.stop], scan.inputs[self.carried.stop :]
+        self._sources: dict[Value, _Source] = {}
+        maker = makers(graph.nodes)
+        for stack in stacks:
+            if source := self._source(stack, maker, stored, shards):
+                self._sources[stack] = source
+        self.fetched_stacks = [source.slab.whole for source in self._sources.values()]
+        self.device_stacks = [stack for stack in stacks if stack not in self._sources]
+        self.inputs = [*self._wholes, *self.device_stacks, *self.fetched_stacks]
+
+    def _source(
+        self,
+        value: Value,
+        maker: Mapping[Value, Node],
+        stored: Container[Value],
+        shards: Mapping[Value, Shard],
+    ) -> _Source | None:
+        """Follows a stack back to the host, if every device has its part of every layer there."""
+        axis, views = 0, []
+        while node := maker.get(value):
+            if whole := fetched_from(node, value, stored):
+                shard = shards.get(whole)
+                if whole.aval.sharding.spec[axis] or (
+                    shard and shard.shape[axis] != whole.shape[axis]
+                ):
+                    return None
+                return _Source(Slab(whole, axis, self.count, shard and shard.spec), views[::-1])
+            cut = slicing.from_result(node, axis) if len(node.inputs) == 1 else None
+            if cut is None or cut.inputs[0] is None:
+                return None
+            views.append((node, cut))
+            value, axis = node.inputs[0], cut.inputs[0]
+        return None
 
     def axes_of(self, value: Value) -> set[int | None]:
         """The axes along which the scan reads `value`. None stands for all of it at once."""
-        axes: set[int | None] = {x.axis for x in self.sources.values() if x.stored is value}
-        for position, operand in enumerate(self.scan.inputs):
-            if operand is value:
-                axes.add(0 if position >= self.carried.stop else None)
+        slabs = (source.slab for source in self._sources.values())
+        axes: set[int | None] = {slab.axis for slab in slabs if slab.whole is value}
+        if value in self.device_stacks:
+            axes.add(0)
+        if value in self._wholes:
+            axes.add(None)
         return axes
-
-    def layer(self, turn: Array) -> Array:
-        return self.count - 1 - turn if self.scan.eqn.params["reverse"] else turn
-
-    def fixed_layer(self, turn: int) -> Array:
-        """A constant index would make XLA move the slicing out of a host call."""
-        return hints.opaque(jnp.int32(self.layer(turn)))[0]  # pyright: ignore
 
     def start(self, given: Arrays) -> list[Array]:
         return [jnp.asarray(replay.read(given, self.scan.inputs[at])) for at in self.carried]
 
     def fetch(self, given: Arrays, index: Array) -> list[Array]:
-        def one(source: Source) -> Array:
-            x = slicing.read_one(hints.overlapped(given[source.stored], -1), index, source.axis)
-            fetched, shard = jax.device_put(x, DEVICE), self.shards.get(source.stored)
-            if not (shard and hints.has_hidden_sharding(source.stored.aval)):
-                return hints.shard_like(fetched, x)
-            # Behind a barrier, or XLA reads these weights again for a reader that wants a part.
-            (fetched,) = hints.opaque(hints.shard_like(hints.shard_exactly(fetched, shard.spec), x))
-            return hints.shard_exactly(fetched, shard.spec)
-
-        return list(map(one, self.sources.values()))
+        """One layer of each of `fetched_stacks`."""
+        slabs = (source.slab for source in self._sources.values())
+        return [link.fetch_slab(given[slab.whole], index, slab) for slab in slabs]
 
     def run(
         self, given: Arrays, carry: Sequence[Array], fetched: Sequence[Array], index: Array
     ) -> tuple[list[Array], list[Array]]:
-        """The new carry, and a slice of each stacked result."""
-        scan, ahead = self.scan, dict(zip(self.sources, fetched, strict=True))
+        """The new carry, and a slab of each stacked result."""
+        scan, ahead = self.scan, dict(zip(self._sources, fetched, strict=True))
 
-        def sliced(value: Value) -> Array:
-            if value not in ahead:
-                return slicing.read(replay.read(given, value), index, 0, self.count)
-            x = ahead[value]
-            for node, cut in self.sources[value].nodes:
+        def layer_of(stack: Value) -> Array:
+            if stack not in ahead:
+                return slicing.read(replay.read(given, stack), index, 0, self.count)
+            x = ahead[stack]
+            for node, cut in self._sources[stack].views:
                 x = slicing.run(node, cut, [x], index, self.count)
             return x
 
-        operands = [
-            *(replay.read(given, value) for value in scan.inputs[: self.carried.start]),
-            *carry,
-            *(lax.squeeze(sliced(value), [0]) for value in scan.inputs[self.carried.stop :]),
-        ]
+        constants = [replay.read(given, value) for value in scan.inputs[: self.carried.start]]
+        layers = [lax.squeeze(layer_of(stack), [0]) for stack in scan.inputs[self.carried.stop :]]
         with replay.context(scan):
-            results = list(map(jnp.asarray, replay.run_graph(scan.bodies[0], operands, host=False)))
+            results = replay.run_graph(scan.bodies[0], [*constants, *carry, *layers], host=False)
+        results = list(map(jnp.asarray, results))
         return results[: len(carry)], [x[None] for x in results[len(carry) :]]
-
-
-def _source(value: Value, maker: Mapping[Value, Node], stored: Container[Value]) -> Source | None:
-    axis, nodes = 0, []
-    while node := maker.get(value):
-        if found := fetched_from(node, value, stored):
-            return Source(found, axis, nodes[::-1])
-        cut = slicing.from_result(node, axis) if len(node.inputs) == 1 else None
-        if cut is None or cut.inputs[0] is None:
-            break
-        nodes.append((node, cut))
-        value, axis = node.inputs[0], cut.inputs[0]
-    return None
-
-
-def _is_local(source: Source, shards: Mapping[Value, Shard]) -> bool:
-    """Whether every device has its part of every layer."""
-    stored, axis = source.stored, source.axis
-    is_whole = stored not in shards or shards[stored].shape[axis] == stored.shape[axis]
-    return is_whole and not stored.aval.sharding.spec[axis]
 
 
 def into_scans(graph: Graph, stored: Container[Value], shards: Mapping[Value, Shard]) -> Graph:
     nodes, renamed = list[Node](), dict[Value, Value]()
     for node in graph.nodes:
-        is_loop = node.name == "scan" and node.bodies and node.eqn.params["length"] > 1
-        reader = Reader(graph, node, stored, shards) if is_loop else None
-        if reader and reader.sources:
+        reader = Reader(graph, node, stored, shards) if control_flow.is_long_scan(node) else None
+        if reader and reader.fetched_stacks:
             inputs = [value for value in dict.fromkeys(reader.inputs) if not value.literal]
-            results = trace.splice(
-                lambda *xs, x=reader, given=inputs: _loop(x, dict(zip(given, xs, strict=True))),
-                [renamed.get(value, value) for value in inputs],
-                nodes,
-            )
+            operands = [renamed.get(value, value) for value in inputs]
+            results = trace.splice(functools.partial(_loop, reader, inputs), operands, nodes)
             renamed.update(zip(node.outputs, results, strict=True))
         else:
-            nodes.append(node.rewired([renamed.get(value, value) for value in node.inputs]))
+            nodes.append(node.renamed(renamed))
     outputs = [renamed.get(value, value) for value in graph.outputs]
     return trace.without_dead_code(Graph(graph.inputs, nodes, outputs))
 
 
-def _loop(reader: Reader, given: Arrays) -> list[Array]:
-    """The last layer, which has none to fetch, comes after the loop."""
-    last = reader.count - 1
+def _loop(reader: Reader, inputs: Sequence[Value], *arrays: Array) -> list[Array]:
+    given = dict(zip(inputs, arrays, strict=True))
 
-    def run(index: Array, carry: list, stacks: list, fetched: list) -> tuple[list, list]:
-        carry, slices = reader.run(given, carry, fetched, index)
-        return carry, [slicing.write(*pair, index, 0) for pair in zip(stacks, slices, strict=True)]
+    def fetch(carry: tuple, index: Array) -> tuple[tuple, list[Array]]:
+        return carry, reader.fetch(given, index)
 
-    def take_turn(state: tuple) -> tuple:
-        turn = state[0]
-        ahead = reader.fetch(given, reader.layer(turn + 1))
-        return turn + 1, *run(reader.layer(turn), *state[1:]), ahead
+    def compute(carry: tuple, fetched: list[Array], index: Array) -> tuple[tuple, None]:
+        users, slabs = reader.run(given, carry[0], fetched, index)
+        stacks = [slicing.write(*pair, index, 0) for pair in zip(carry[1], slabs, strict=True)]
+        return (users, stacks), None
 
-    stacks = [slicing.blank(v.aval) for v in reader.scan.outputs[len(reader.carried) :]]
-    first = reader.fetch(given, reader.fixed_layer(0))
-    start = control_flow.counter(last), reader.start(given), stacks, first
-    state = lax.while_loop(lambda state: state[0] < last, take_turn, start)
-    carry, stacks = run(reader.fixed_layer(last), *state[1:])
-    return carry + stacks
+    blanks = [slicing.blank(value.aval) for value in control_flow.stacked_results(reader.scan)]
+    start = reader.start(given), blanks
+    users, stacks = loops.pipelined(
+        reader.count, start, compute, fetch=fetch, reverse=reader.reverse
+    )
+    return users + stacks

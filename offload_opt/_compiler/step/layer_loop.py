@@ -1,321 +1,272 @@
 """Stages a backward scan together with the updates of its layers.
 
-The loop is rotated: each turn updates the layer whose gradients the last turn made, while the
-device computes the next layer's. So the first layer's backward pass comes before the loop, and
-the last layer's update after it.
+Each turn has the three stages of `tracing.loops`. It fetches the next layer's weights if they are
+on the host, computes this layer's gradients, and updates the layer of the turn before.
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import jax
-from jax import lax
 
 from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, HOST, Array
-from offload_opt._compiler.analysis import pieces, slicing
+from offload_opt._compiler.analysis import buffers, sharding, slicing
 from offload_opt._compiler.ir.graph import Node, Value
-from offload_opt._compiler.ir.update import Ports, Shard, Slices, Update, Window
-from offload_opt._compiler.passes import regions
-from offload_opt._compiler.step import flat_step
+from offload_opt._compiler.ir.update import Slab
 from offload_opt._compiler.step.flat_step import FlatStep
 from offload_opt._compiler.step.layer_fetch import Reader
-from offload_opt._compiler.step.layers import Layered, Layers, stacked_results
-from offload_opt._compiler.tracing import control_flow, replay, trace
+from offload_opt._compiler.step.layers import Layers
+from offload_opt._compiler.tracing import control_flow, extract, link, loops, replay
 
 Arrays = dict[Value, Array]
+Read = tuple[Value, int | None]
+"""An operand, and the axis along which it is cut. None if it is taken whole."""
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class _Carry:
     users: list[Array]
     """The scan's own carry."""
-    pending: list[Array]
-    """The last layer's gradients."""
     stacks: list[Array]
     """What is written a layer at a time."""
     totals: list[Array]
-    ahead: list[Array]
-    """The next layer's weights, if they are fetched from the host."""
+    """Reductions over the layers so far."""
+
+
+@dataclasses.dataclass
+class _Layer:
+    """What the update of one layer works on."""
+
+    index: Array
+    slabs: Arrays
+    """This layer's part of each value that the loop has made."""
+    wholes: Arrays
+    """The loop's operands, with the layers that are yet to come as they were."""
+    stacks: Arrays
 
 
 class LayerLoop:
+    """A function from the arrays of `inputs` to those of `outputs`."""
+
     def __init__(
         self, flat: FlatStep, layers: Layers, wanted: Collection[Value], reader: Reader
     ) -> None:
         """`wanted` is what is read after the loop."""
-        self.flat, self.layers, self.scan, self.cuts = flat, layers, layers.scan, layers.cuts
-        self.reader = reader
-        self.count: int = self.scan.eqn.params["length"]
-        self.seeds = stacked_results(self.scan)
-        axes = dict.fromkeys(self.seeds, 0) | {x.outputs[0]: self.cuts[x].output for x in self.cuts}
-        made = [*self.seeds, *(x.outputs[0] for x in self.cuts if x in layers.sunk)]
-        self.stacks = {v: axis for v in made if v in wanted and (axis := axes[v]) is not None}
-        self.totals = [
-            x for x in self.cuts if self.cuts[x].output is None and x.outputs[0] in wanted
-        ]
-        self.made: set[Layered] = {(v, axis) for v, axis in axes.items() if axis is not None}
-        reads = {
-            pair for x, cut in self.cuts.items() for pair in zip(x.inputs, cut.inputs, strict=True)
-        }
-        self.pending = [v for v in self.seeds if (v, 0) in reads or v in layers.parked]
+        self.flat, self.reader, self.count = flat, reader, reader.count
+        self.cuts, self.parked = layers.cuts, layers.parked
+        self.gradients = control_flow.stacked_results(layers.scan)
 
-        def suits(result: Value, old: Value) -> bool:
-            ways = {axis for value, axis in reads if value is old} | reader.axes_of(old)
-            is_free = old not in wanted and old not in axes and old.constant is None
-            return is_free and ways == {self.stacks[result]} and result not in layers.parked
+        self.axes: dict[Value, int | None] = dict.fromkeys(self.gradients, 0)
+        """The layer axis of all that the loop makes. None for a reduction over the layers."""
+        self.axes.update((node.outputs[0], cut.output) for node, cut in self.cuts.items())
+        self.reads = self._reads(list(self.cuts))
+        self.pending = [v for v in self.gradients if (v, 0) in self.reads or v in self.parked]
+        """The gradients that wait one turn for their update."""
 
-        self.buffers = pieces.ancestors_to_overwrite(list(self.cuts), list(self.stacks), suits)
+        # Work that does not need the scan also stays outside, for any reader after the loop.
+        only_here = [*self.gradients, *(x.outputs[0] for x in self.cuts if x in layers.sunk)]
+        self.stacks = {v: at for v in only_here if v in wanted and (at := self.axes[v]) is not None}
+        self.totals = [x for x in self.cuts if self._is_total(x) and x.outputs[0] in wanted]
+        self.buffers = self._choose_buffers(wanted)
         """For each stack, the array that it replaces layer by layer."""
-        stored = [value for value in flat.graph.inputs if value.host_typed]
-        hidden = [
-            v for v in self.stacks if v in layers.parked and hints.has_hidden_sharding(v.aval)
-        ]
-        self.models = regions.anchors_of(flat.graph.nodes, stored, hidden) if hidden else {}
-        """For a parked gradient, the state that it must be sharded like."""
-        read = (
-            v
-            for x, cut in self.cuts.items()
-            for v, axis in zip(x.inputs, cut.inputs, strict=True)
-            if (v, axis) not in self.made
-        )
-        self.inputs = [
-            v
-            for v in dict.fromkeys([*reader.inputs, *read, *self.models.values()])
-            if not v.literal
-        ]
-        self.outputs = [
-            *self.scan.outputs[: -len(self.seeds)],
-            *self.stacks,
-            *(x.outputs[0] for x in self.totals),
-        ]
+        self.state_of = self._state_of_parked_gradients()
+
+        operands = [value for value, axis in self.reads if not self._is_made(value, axis)]
+        inputs = dict.fromkeys([*reader.inputs, *operands, *self.state_of.values()])
+        self.inputs = [value for value in inputs if not value.literal]
+        carried = layers.scan.outputs[: len(reader.carried)]
+        self.outputs = [*carried, *self.stacks, *(node.outputs[0] for node in self.totals)]
+        self.given: Arrays = {}
+
+    def _reads(self, nodes: Sequence[Node]) -> list[Read]:
+        pairs = (zip(node.inputs, self.cuts[node].inputs, strict=True) for node in nodes)
+        return list(dict.fromkeys(read for reads in pairs for read in reads))
+
+    def _is_made(self, value: Value, axis: int | None) -> bool:
+        return axis is not None and self.axes.get(value) == axis
+
+    def _is_total(self, node: Node) -> bool:
+        return self.cuts[node].output is None
+
+    def _choose_buffers(self, wanted: Collection[Value]) -> dict[Value, Value | None]:
+        def suits(stack: Value, old: Value) -> bool:
+            # A reader of any other part of `old` would see layers that are replaced already.
+            ways = {axis for value, axis in self.reads if value is old} | self.reader.axes_of(old)
+            is_spent = old not in wanted and old not in self.axes and old.constant is None
+            return is_spent and ways == {self.stacks[stack]} and stack not in self.parked
+
+        return buffers.to_overwrite(list(self.cuts), list(self.stacks), suits)
+
+    def _state_of_parked_gradients(self) -> dict[Value, Value]:
+        hidden = [v for v in self.stacks if v in self.parked and hints.has_hidden_sharding(v.aval)]
+        stored = [value for value in self.flat.graph.inputs if value.host_typed]
+        return sharding.state_of_same_leaf(self.flat.graph.nodes, stored, hidden) if hidden else {}
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        given = dict(zip(self.inputs, arrays, strict=True))
-        reader, last = self.reader, self.count - 1
-
-        def take_turn(state: tuple[Array, _Carry]) -> tuple[Array, _Carry]:
-            turn, old = state
-            following = reader.layer(turn + 2)  # XLA clamps the last; `min` would rule out DMA.
-            new = self._backward(given, old, reader.layer(turn + 1), following)
-            return turn + 1, self._update(given, new, old.pending, reader.layer(turn))
-
-        first, second, final = map(reader.fixed_layer, (0, 1, last))
-        carry = _Carry(
-            reader.start(given),
-            [],
-            [given[old] if old else self._blank(new, given) for new, old in self.buffers.items()],
-            list(map(slicing.no_parts, self.totals)),
-            reader.fetch(given, first),
+        self.given = dict(zip(self.inputs, arrays, strict=True))
+        stacks = [self.given[old] if old else self._blank(new) for new, old in self.buffers.items()]
+        start = _Carry(
+            self.reader.start(self.given), stacks, list(map(slicing.no_parts, self.totals))
         )
-        carry = self._backward(given, carry, first, second)
-        _, carry = lax.while_loop(
-            lambda state: state[0] < last, take_turn, (control_flow.counter(last), carry)
+        carry = loops.pipelined(
+            self.count,
+            start,
+            self._backward,
+            fetch=self._fetch,
+            send=self._update,
+            reverse=self.reader.reverse,
         )
-        carry.stacks = [
-            self._like_state(value, x, given)
-            for value, x in zip(self.stacks, carry.stacks, strict=True)
-        ]
-        carry = self._update(given, carry, carry.pending, final)
-        totals = (
-            x.astype(node.outputs[0].aval.dtype)
-            for x, node in zip(carry.totals, self.totals, strict=True)
-        )
-        stacks = (
-            x if self._is_on_host(value) else self._sharded(value, x)
-            for value, x in zip(self.stacks, carry.stacks, strict=True)
-        )
-        return [*carry.users, *stacks, *totals]
+        pairs = zip(carry.totals, self.totals, strict=True)
+        totals = [total.astype(node.outputs[0].aval.dtype) for total, node in pairs]
+        return [*carry.users, *map(self._with_its_sharding, self.stacks, carry.stacks), *totals]
 
-    def _blank(self, value: Value, given: Arrays) -> Array:
-        x = slicing.blank(
-            value.aval.update(memory_space=HOST if self._is_on_host(value) else DEVICE)
-        )
-        return self._like_state(value, x, given)
+    def _blank(self, value: Value) -> Array:
+        space = HOST if value.host_typed or value in self.parked else DEVICE
+        return self._with_its_sharding(value, slicing.blank(value.aval.update(memory_space=space)))
 
-    def _like_state(self, value: Value, x: Array, given: Arrays) -> Array:
-        """`x`, which is all of `value`, sharded like its state if it is a parked gradient."""
-        return hints.shard_like(x, given[self.models[value]]) if value in self.models else x
+    def _slab(self, value: Value, axis: int) -> Slab:
+        """It has the sharding of `value`, or of the array that `value` must be sharded like."""
+        like = self.state_of.get(value) or self.flat.like.get(value, value)
+        shard = self.flat.facts.shards.get(like) if like.shape == value.shape else None
+        return Slab(Value(value.aval), axis, self.count, shard.spec if shard else None)
 
-    def _shard(self, value: Value) -> Shard | None:
-        """Its own, or else that of the array that it must be sharded like."""
-        model = self.models.get(value) or self.flat.models.get(value, value)
-        return self.flat.shards.get(model) if model.shape == value.shape else None
+    def _with_its_sharding(self, value: Value, x: Array) -> Array:
+        """`x` is all or a layer of a stack. A loop's carry would otherwise be divided anew."""
+        if value in self.state_of:
+            return hints.shard_like(x, self.given[self.state_of[value]])
+        spec = self._slab(value, self.stacks[value]).spec
+        return x if hints.is_on_host(x) else hints.shard_exactly(x, spec)
 
-    def _sharded(self, value: Value, x: Array) -> Array:
-        """`x`, which is all or a layer of `value`, sharded as `value` must be."""
-        shard = self._shard(value)
-        return hints.shard_exactly(x, shard.spec) if shard else x
-
-    def _is_on_host(self, value: Value) -> bool:
-        return value.host_typed or value in self.layers.parked
-
-    def _current(self, given: Arrays, carry: _Carry) -> Arrays:
+    def _wholes(self, carry: _Carry) -> Arrays:
         """An array that is being replaced still has its old values in the layers yet to come."""
         pairs = zip(self.buffers.values(), carry.stacks, strict=True)
-        return given | {old: x for old, x in pairs if old}
+        return self.given | {old: stack for old, stack in pairs if old}
 
-    def _backward(self, given: Arrays, carry: _Carry, index: Array, following: Array) -> _Carry:
-        """The user's own body, for one layer. Meanwhile it fetches the `following` one."""
-        current, sources = self._current(given, carry), self.reader.sources.values()
-        ahead = self.reader.fetch(current, following)
-        in_step = {old for new, old in self.buffers.items() if self.stacks[new] == 0}
-        # Behind a barrier, or XLA would fuse this read with the update's, and so wait for the host.
-        operands = given | {
-            v: hints.opaque(current[v])[0]
-            for v in self.scan.inputs[self.reader.carried.stop :]
-            if v in in_step
-        }
-        users, results = self.reader.run(operands, carry.users, carry.ahead, index)
-        slices = dict(zip(self.seeds, results, strict=True))
-        reads = [(source.stored, x) for source, x in zip(sources, ahead, strict=True)]
-
-        def next_version(value: Value, x: Array) -> Array:
-            if value in slices and value not in self.layers.parked:
-                return slicing.write(x, slices[value], index, 0)
+    def _fetch(self, carry: _Carry, index: Array) -> tuple[_Carry, list[Array]]:
+        fetched, stacks = self.reader.fetch(self._wholes(carry), index), []
+        for old, stack in zip(self.buffers.values(), carry.stacks, strict=True):
             # Unless a write to host weights waits for each read of them, XLA copies them all.
-            earlier = [read for stored, read in reads if stored is self.buffers[value]]
-            return hints.after([x], earlier)[0] if earlier else x
+            pairs = zip(self.reader.fetched_stacks, fetched, strict=True)
+            reads = [layer for stored, layer in pairs if stored is old]
+            stacks.append(hints.after([stack], reads)[0] if reads else stack)
+        return dataclasses.replace(carry, stacks=stacks), fetched
 
-        stacks = list(map(next_version, self.stacks, carry.stacks))
-        return _Carry(users, [slices[v] for v in self.pending], stacks, carry.totals, ahead)
-
-    def _update(
-        self, given: Arrays, carry: _Carry, gradients: Sequence[Array], index: Array
-    ) -> _Carry:
-        """The updates, and any other work on the gradients, for one layer."""
-        wholes = self._current(given, carry)
+    def _backward(
+        self, carry: _Carry, fetched: list[Array], index: Array
+    ) -> tuple[_Carry, list[Array]]:
+        """The user's own body, for one layer."""
+        wholes = self._wholes(carry)
+        for old in filter(None, self.buffers.values()):
+            # Without a barrier XLA fuses this read with the update's, and so waits for the host.
+            if old in self.reader.device_stacks:
+                (wholes[old],) = hints.opaque(wholes[old])
+        users, results = self.reader.run(wholes, carry.users, fetched, index)
+        gradients = dict(zip(self.gradients, results, strict=True))
         stacks = dict(zip(self.stacks, carry.stacks, strict=True))
-        # In a buffer of its own, or the next layer's gradient would wait for the host to read this.
-        markers = {self.flat.owner[x].update for x in self.cuts if x in self.flat.owner}
-        if not all(update and update.strategy.choose_streamed is True for update in markers):
+        for value in self.gradients:
+            if value in stacks and value not in self.parked:
+                stacks[value] = slicing.write(stacks[value], gradients[value], index, 0)
+        pending = [gradients[value] for value in self.pending]
+        return _Carry(users, list(stacks.values()), carry.totals), pending
+
+    def _update(self, carry: _Carry, gradients: Sequence[Array], index: Array) -> _Carry:
+        """The updates, and any other work on the gradients, for one layer."""
+        markers = {self.flat.owner[node] for node in self.cuts if node in self.flat.owner}
+        if any(marker.as_update().strategy.mode != "stream" for marker in markers):
+            # In a buffer of its own, or the next gradient would wait for the host to read this.
             gradients = [hints.opaque(hints.distinct(x))[0] for x in gradients]
-        known = dict(zip(self.pending, gradients, strict=True))
-        runs = list(flat_step.runs(self.flat, list(self.cuts)))
-        unwritten = {v for v in self.stacks if v not in self.seeds or v in self.layers.parked}
+        slabs = dict(zip(self.pending, gradients, strict=True))
+        stacks = dict(zip(self.stacks, carry.stacks, strict=True))
+        layer = _Layer(index, slabs, self._wholes(carry), stacks)
+
+        # An update writes its own state. The loop writes the other stacks, once all has run.
+        unwritten = [v for v in self.stacks if v not in self.gradients or v in self.parked]
+        needed_last = {x.outputs[0] for x in self.totals} | {
+            v for v in unwritten if not v.host_typed
+        }
+        runs = list(self.flat.runs(list(self.cuts)))
         for at, (marker, nodes) in enumerate(runs):
-            later = {value for _, rest in runs[at + 1 :] for node in rest for value in node.inputs}
-            later |= {x.outputs[0] for x in self.totals} | {
-                v for v in unwritten if not v.host_typed
-            }
             if marker is None:
-                self._run(nodes, known, wholes, index)
-            else:
-                unwritten -= self._call(marker, nodes, later, known, wholes, stacks, index)
-        for value in filter(unwritten.__contains__, self.stacks):
-            x = self._sharded(value, known[value])
-            if model := self.models.get(value):
-                x = hints.shard_like(
-                    x, slicing.read(given[model], index, self.stacks[value], self.count)
-                )
-            if value in self.layers.parked:
-                x = jax.device_put(hints.overlapped(x, 0), HOST)
-            stacks[value] = slicing.write(stacks[value], x, index, self.stacks[value])
-        totals = [
-            slicing.combine(x, total, known[x.outputs[0]])
-            for x, total in zip(self.totals, carry.totals, strict=True)
-        ]
-        return dataclasses.replace(carry, stacks=list(stacks.values()), totals=totals)
+                self._run(nodes, layer)
+                continue
+            read_later = {v for _, rest in runs[at + 1 :] for node in rest for v in node.inputs}
+            written = self._call(marker, nodes, read_later | needed_last, layer)
+            unwritten = [value for value in unwritten if value not in written]
+        for value in unwritten:
+            stacks[value] = self._written(value, layer)
+        parts = [slabs[node.outputs[0]] for node in self.totals]
+        totals = list(map(slicing.combine, self.totals, carry.totals, parts))
+        return _Carry(carry.users, list(stacks.values()), totals)
 
-    def _run(
-        self, nodes: Sequence[Node], known: Arrays, wholes: Mapping[Value, Array], index: Array
-    ) -> None:
-        def operand(value: Value, axis: int | None) -> Array:
-            if axis is None:
-                return replay.read(wholes, value)
-            return (
-                known[value]
-                if (value, axis) in self.made
-                else slicing.read(wholes[value], index, axis, self.count)
-            )
+    def _written(self, value: Value, layer: _Layer) -> Array:
+        x, stack, axis = layer.slabs[value], layer.stacks[value], self.stacks[value]
+        if value not in self.parked:
+            return slicing.write(stack, self._with_its_sharding(value, x), layer.index, axis)
+        stack = self._with_its_sharding(value, stack)
+        return link.park_slab(x, stack, layer.index, self._slab(value, axis))
 
+    def _operand(self, value: Value, axis: int | None, layer: _Layer) -> Array:
+        if axis is None:
+            return replay.read(layer.wholes, value)
+        if self._is_made(value, axis):
+            return layer.slabs[value]
+        return slicing.read(layer.wholes[value], layer.index, axis, self.count)
+
+    def _run(self, nodes: Sequence[Node], layer: _Layer) -> None:
+        """Stages the step's own work, such as a logged norm, for one layer."""
         for node in nodes:
-            operands = list(map(operand, node.inputs, self.cuts[node].inputs))
-            known[node.outputs[0]] = slicing.run(node, self.cuts[node], operands, index, self.count)
+            cut = self.cuts[node]
+            operands = [
+                self._operand(*read, layer) for read in zip(node.inputs, cut.inputs, strict=True)
+            ]
+            layer.slabs[node.outputs[0]] = slicing.run(node, cut, operands, layer.index, self.count)
 
     def _call(
-        self,
-        marker: Node,
-        nodes: Sequence[Node],
-        later: set[Value],
-        known: Arrays,
-        wholes: Arrays,
-        stacks: Arrays,
-        index: Array,
-    ) -> set[Value]:
+        self, marker: Node, nodes: Sequence[Node], wanted: set[Value], layer: _Layer
+    ) -> list[Value]:
         """Stages a marker for one layer of `nodes`. Returns the stacks that it has written."""
         made = [node.outputs[0] for node in nodes]
-        pairs = (
-            pair for node in nodes for pair in zip(node.inputs, self.cuts[node].inputs, strict=True)
-        )
-        reads = [
-            (v, axis)
-            for v, axis in dict.fromkeys(pairs)
-            if not v.literal and (v not in made or (v, axis) not in self.made)
-        ]
         written = [value for value in made if value.host_typed and value in self.stacks]
-        results = [value for value in made if value in later]
-        targets = {value: (self.buffers[value] or value, self.stacks[value]) for value in written}
-        reads += [pair for pair in targets.values() if pair not in reads]
-        arrays = wholes | {value: stacks[value] for value in written if not self.buffers[value]}
+        returned = [value for value in made if value in wanted]
+        targets = [(self.buffers[value] or value, self.stacks[value]) for value in written]
+        reads = [
+            (value, axis)
+            for value, axis in dict.fromkeys([*self._reads(nodes), *targets])
+            if (value, axis) in targets
+            or not (value.literal or (value in made and self._is_made(value, axis)))
+        ]
 
-        def is_window(value: Value, axis: int | None) -> bool:
-            return (
-                axis is not None and value.host_typed and (value not in known or value in written)
-            )
+        operands, arrays = list[extract.Operand](), list[Array]()
+        for value, axis in reads:
+            part = slicing.sliced(value, axis, self.count)
+            if axis is not None and value.host_typed and value not in layer.slabs:
+                # State arrives whole, and the update cuts it on whichever side it runs.
+                operands.append(extract.Operand(value, part, self._slab(value, axis), True))
+                arrays.append(layer.stacks[value] if value in written else layer.wholes[value])
+            else:
+                operands.append(extract.Operand(value, part))
+                arrays.append(self._operand(value, axis, layer))
 
-        def operand(value: Value, axis: int | None) -> Array:
-            if axis is None or is_window(value, axis):
-                return replay.read(arrays, value)
-            return (
-                known[value]
-                if (value, axis) in self.made
-                else slicing.read(arrays[value], index, axis, self.count)
-            )
-
-        def body(index: Array, *xs: Array) -> list[Array]:
-            inner = dict(zip(reads, xs, strict=True))
+        def update_a_layer(index: Array, *parts: Array) -> list[Array]:
+            known = dict(zip(reads, parts, strict=True))
             for node in nodes:
-                cut, result = self.cuts[node], node.outputs[0]
-                operands = [
-                    inner[pair] if pair in inner else pair[0].constant
-                    for pair in zip(node.inputs, cut.inputs, strict=True)
-                ]
-                inner[result, cut.output] = slicing.run(node, cut, operands, index, self.count)
-            last = {value: x for (value, _), x in inner.items()}
-            return [
-                last[value]
-                if value in results and value not in written
-                else inner[value, self.stacks[value]]
-                for value in written + results
-            ]
+                cut = self.cuts[node]
+                pairs = zip(node.inputs, cut.inputs, strict=True)
+                given = [known.get(read, read[0].constant) for read in pairs]
+                known[node.outputs[0], cut.output] = slicing.run(
+                    node, cut, given, index, self.count
+                )
+            return [known[value, self.axes[value]] for value in written + returned]
 
-        graph = trace.trace(
-            body, [index, *(slicing.sliced(v, axis, self.count) for v, axis in reads)]
+        on_host = [True] * len(written) + [False] * len(returned)
+        writes = dict(enumerate(map(reads.index, targets)))
+        strategy = marker.as_update().strategy
+        update = extract.of_turn(
+            update_a_layer, operands, on_host, writes, strategy, self.flat.facts
         )
-        inner = dict(zip(reads, graph.inputs[1:], strict=True))
-        windows = {
-            inner[v, axis]: Window(Value(v.aval), axis or 0, self._shard(v))
-            for v, axis in reads
-            if is_window(v, axis)
-        }
-        assert marker.update is not None
-        update = Update(
-            graph,
-            Ports(
-                [False, *(value in windows for value in inner.values())],
-                [True] * len(written) + [False] * len(results),
-            ),
-            marker.update.strategy,
-            weights=frozenset(x for (value, _), x in inner.items() if value in self.flat.weights),
-            slices=Slices(
-                graph.inputs[0], windows, {at: inner[targets[v]] for at, v in enumerate(written)}
-            ),
-            overlapped=True,
-        )
-        operands = [index, *(operand(*pair) for pair in reads)]
-        outputs = replay.bind(dataclasses.replace(marker, update=update), operands)
-        stacks.update(zip(written, outputs, strict=False))
-        known.update(zip(results, outputs[len(written) :], strict=True))
-        return set(written)
+        results = replay.bind(dataclasses.replace(marker, update=update), [layer.index, *arrays])
+        layer.stacks.update(zip(written, results, strict=False))
+        layer.slabs.update(zip(returned, results[len(written) :], strict=True))
+        return written

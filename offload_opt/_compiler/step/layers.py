@@ -9,23 +9,12 @@ from offload_opt._backends import hints
 from offload_opt._compiler.analysis import rules, slicing
 from offload_opt._compiler.analysis.slicing import Cut
 from offload_opt._compiler.ir.graph import Node, Value, ancestors, derived, readers
+from offload_opt._compiler.ir.program import Obstacle
 from offload_opt._compiler.step.flat_step import FlatStep
 from offload_opt._compiler.tracing import control_flow
 
 Layered = tuple[Value, int]
 """An array, and its layer axis."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Obstacle:
-    """Why a stacked gradient still exists whole."""
-
-    gradient: Value
-    node: Node
-    reason: str
-    parked: bool = False
-    marker: Node | None = None
-    """The update that holds `node`, whose own traceback may end there."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +29,6 @@ class Layers:
     obstacles: list[Obstacle]
 
 
-def stacked_results(scan: Node) -> list[Value]:
-    return scan.outputs[len(control_flow.carry_positions(scan)) :]
-
-
 def find(flat: FlatStep, scan: Node) -> Layers:
     return _Finder(flat, scan).choose()
 
@@ -55,7 +40,7 @@ class _Finder:
         self.maker = {value: node for node in self.nodes for value in node.outputs}
         self.readers, self.returned = readers(flat.graph), set(flat.graph.outputs)
         self.late = derived(self.nodes, scan.outputs)
-        self.seeds = stacked_results(scan)
+        self.seeds = control_flow.stacked_results(scan)
         self.axes = dict.fromkeys(self.seeds, 0)
         """The layer axis of each value that could be made in the loop from its gradients."""
         self.cuts: dict[Node, Cut] = {}
@@ -89,7 +74,7 @@ class _Finder:
             made = [*seeds, *(node.outputs[0] for node in nodes if node.outputs[0] in self.axes)]
             waiting = [v for v in made if not members.issuperset(self.readers.get(v, ()))]
             # One update's result can be the next one's gradient, as a sum over micro-batches is.
-            finished = self.flat.results - self.flat.gradients
+            finished = set(self.flat.results) - self.flat.facts.gradients
             waiting = [v for v in waiting if v not in finished and v not in self.returned]
             parks = set(filter(lambda value: self._can_park(value, members), waiting))
             has_state = any(v.host_typed for v, _ in wholes) or any(v.host_typed for v in made)
@@ -186,7 +171,7 @@ class _Finder:
 
     def _sharding_refusal(self, stacks: list[Layered]) -> str | None:
         """A slice of a sharded axis would put a collective in host code."""
-        shards = {value: shard.shape for value, shard in self.flat.shards.items()}
+        shards = {value: shard.shape for value, shard in self.flat.facts.shards.items()}
         seen = [shards[v][axis] == v.shape[axis] for v, axis in stacks if v in shards]
         if (
             not seen

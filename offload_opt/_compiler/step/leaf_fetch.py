@@ -1,19 +1,22 @@
 """Fetches each whole leaf of host weights shortly before it is read, and again when it next is.
 
 Left to itself, XLA would keep every leaf on the device from the forward pass to the backward one.
+
+    w = device_put w*              w1 = fetch w*
+    y = dot x w              ->    y = dot x w1
+    ...                            ...
+    dx = dot dy w                  w2 = fetch w*, once the work some way before it is done
+                                   dx = dot dy w2
 """
 
 import collections
 from collections.abc import Container
 
-import jax
-
-from offload_opt._backends import hints
-from offload_opt._compat import DEVICE, Array
+from offload_opt._compat import Array
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Graph, Node, Value
 from offload_opt._compiler.step.layer_fetch import fetched_from
-from offload_opt._compiler.tracing import trace
+from offload_opt._compiler.tracing import link, trace
 
 _SHARE = 1 / 16
 """Of all the weights, about this much is on its way ahead of its reader, and as much is kept."""
@@ -32,23 +35,23 @@ def near_readers(graph: Graph, stored: Container[Value]) -> Graph:
     origin = {value: source for value, source in origin.items() if source in weights}
     if not origin:
         return graph
-    window = _Window(_SHARE * sum(value.nbytes for value in graph.inputs if value in stored))
+    fetcher = _Fetcher(_SHARE * sum(value.nbytes for value in graph.inputs if value in stored))
 
     def near(value: Value) -> Value:
         if value not in origin:
             return value
         if value not in views:
-            return window.fetch(origin[value])
-        window.nodes.append(views[value].rewired([near(views[value].inputs[0])], [value.twin()]))
-        return window.nodes[-1].outputs[0]
+            return fetcher.fetch(origin[value])
+        fetcher.nodes.append(views[value].rewired([near(views[value].inputs[0])], [value.twin()]))
+        return fetcher.nodes[-1].outputs[0]
 
     for node in graph.nodes:
         is_moved = all(value in origin for value in node.outputs)
         if is_moved or origin.keys().isdisjoint(node.inputs):
-            window.nodes.append(node)
+            fetcher.nodes.append(node)
         else:
-            window.add_reader(node.rewired(list(map(near, node.inputs))))
-    return trace.without_dead_code(Graph(graph.inputs, window.nodes, graph.outputs))
+            fetcher.add_reader(node.rewired(list(map(near, node.inputs))))
+    return trace.without_dead_code(Graph(graph.inputs, fetcher.nodes, graph.outputs))
 
 
 def _in_the_model(graph: Graph) -> set[Value]:
@@ -62,7 +65,7 @@ def _in_the_model(graph: Graph) -> set[Value]:
     return found
 
 
-class _Window:
+class _Fetcher:
     """The nodes so far, and the leaves that were fetched last."""
 
     def __init__(self, room: float) -> None:
@@ -91,5 +94,4 @@ class _Window:
 
 
 def _fetch(stored: Array, *earlier: Array) -> list[Array]:
-    (held,) = hints.after([stored], earlier) if earlier else [stored]
-    return [hints.shard_like(jax.device_put(held, DEVICE), stored)]
+    return [link.fetch(stored, after=earlier)]

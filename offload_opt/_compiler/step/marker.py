@@ -1,6 +1,6 @@
 """The equation that an update leaves in a jaxpr. It is compiled when its backend is known.
 
-`step` finds markers and compiles them with the step around them. One that it has not seen, as
+`whole_step` finds markers and compiles them with the step around them. One that it has not seen, as
 under plain `jax.jit`, is compiled alone, by the rules here.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, Primitive
+from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 from offload_opt import _backends, _compat
@@ -91,8 +91,9 @@ def as_given(update: Update, on_host: Sequence[bool], batches: Sequence[Batch] =
     if batches:
         # A batched predicate turns control flow into a select, which host arrays cannot take.
         strategy = dataclasses.replace(strategy, control_flow="device")
-    host_typed = frozenset(itertools.compress(update.graph.inputs, on_host))
-    return dataclasses.replace(update, strategy=strategy, host_typed=host_typed)
+    typed = set(itertools.compress(update.graph.inputs, on_host))
+    facts = dataclasses.replace(update.facts, on_host=typed)
+    return dataclasses.replace(update, strategy=strategy, facts=facts)
 
 
 def _expand(
@@ -109,6 +110,14 @@ def _expand(
         return list(run(*args))
 
 
+def _weighs_costs(params: Mapping[str, Any]) -> bool:
+    """Whether an equation with these parameters is, or holds, an update with `mode="auto"`."""
+    if isinstance(params.get("update"), Update):
+        return params["update"].strategy.mode == "auto"
+    inner = (eqn for x in jaxprs_in_params(params) for eqn in _compat.open_jaxpr(x)[0].eqns)
+    return any(_weighs_costs(eqn.params) for eqn in inner)
+
+
 def lower_with(primitive: Primitive, expand: Callable[..., Sequence[Array]]) -> None:
     """Lowers `primitive` as `expand(backend, *operands, **params)`, and runs it under a `jit`."""
 
@@ -120,7 +129,9 @@ def lower_with(primitive: Primitive, expand: Callable[..., Sequence[Array]]) -> 
         name = platform or (ctx.platforms or ctx.module_context.platforms)[0]
         axes = ctx.module_context.axis_context
         devices = getattr(axes, "num_devices", None) or axes.mesh.size
-        backend = gate.with_pass(_backends.named(name), shared=devices > 1)
+        is_check = params.get("is_check", False)
+        backend = gate.with_pass(_backends.named(name), shared=devices > 1, is_check=is_check)
+        backend = gate.with_rates(backend) if _weighs_costs(params) else backend
         return mlir.lower_fun(lambda *xs: expand(backend, *xs, **params))(ctx, *args)
 
     def run(*args: Array, **params: Any) -> list[Array]:
@@ -156,6 +167,7 @@ def _differentiate(
 ) -> object:
     """Differentiates the compiled update, so the backend has to be guessed."""
     backend = gate.with_pass(_backends.likely(*map(jax.typeof, primals)), shared=False)
+    backend = gate.with_rates(backend) if _weighs_costs(params) else backend
     moving = {at: x for at, x in enumerate(tangents) if type(x) is not ad.Zero}
 
     def run(changed: dict[int, Array]) -> list[Array]:

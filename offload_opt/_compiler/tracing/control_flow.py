@@ -1,6 +1,6 @@
 """`cond`, `switch`, `while` and `scan`: how values pass through them, and how to run them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from jax import lax
@@ -8,21 +8,29 @@ from jax import lax
 from offload_opt import _compat
 from offload_opt._backends import hints
 from offload_opt._compat import Array
-from offload_opt._compiler.ir.graph import Node
+from offload_opt._compiler.ir.graph import Graph, Node, Value
+from offload_opt._hlo import proto
 
 Body = Callable[[Sequence[Array]], list[Array]]
 
-RARE_SCOPE = "offload_rare"
-"""Names a rare `cond` in compiled code, for `audit` and for profiles."""
 rarely_changes_p = hints.identity("rarely_changes")
+"""Marks the index of a `cond` as rare. Graphs leave it out, and note it on the node."""
+_cache_check_p = hints.identity("cache_check")
 
 
-def rarely_changes(choice: Array) -> Array:
+def is_cache_current(*, stored: Array, current: Array) -> Array:
     """The predicate of a `cond` that brings a cache up to date, and all but always leaves it be.
 
-    `choice` compares the cache's stored key with a new one. Both results are as good as the old.
+    It compares the cache's `stored` key with the `current` one. The `cond`'s results and the
+    current key are as good as the old ones, and a caller who keeps those may be given these.
     """
-    return rarely_changes_p.bind(choice, count=1)[0]
+    (matches,) = _cache_check_p.bind(current == stored, stored, current, count=1)
+    return rarely_changes_p.bind(matches, count=1)[0]
+
+
+def cache_keys(node: Node) -> tuple[Value, Value] | None:
+    """The stored key and the current one, if this is the node of `is_cache_current`."""
+    return (node.inputs[1], node.inputs[2]) if node.eqn.primitive is _cache_check_p else None
 
 
 counter_p = hints.identity("counter")
@@ -48,6 +56,14 @@ def operand_positions(node: Node) -> list[Sequence[int]]:
     return [[*range(first), *carry_positions(node)], range(first, count)]
 
 
+def bodies_with_operands(node: Node) -> Iterator[tuple[Graph, list[Value]]]:
+    """Each body of a node, and the node's operands that feed the body's inputs."""
+    for body, positions in zip(
+        node.bodies, operand_positions(node) if node.bodies else (), strict=True
+    ):
+        yield body, [node.inputs[at] for at in positions]
+
+
 def carry_positions(node: Node) -> range:
     """The operands that a loop carries. The nth of them becomes its nth result."""
     if node.name == "cond":
@@ -63,14 +79,34 @@ def sliced_positions(node: Node) -> range:
     return range(carry_positions(node).stop, len(node.inputs)) if node.name == "scan" else range(0)
 
 
+def stacked_results(scan: Node) -> list[Value]:
+    return scan.outputs[len(carry_positions(scan)) :]
+
+
+def is_long_scan(node: Node) -> bool:
+    """Whether it is a scan with a next layer to work ahead on."""
+    return node.name == "scan" and bool(node.bodies) and node.eqn.params["length"] > 1
+
+
+def passed_on(node: Node) -> dict[Value, Value]:
+    """For results of a `cond`, the operand that some branch returns as it is."""
+    found = {}
+    for body in node.bodies if node.name == "cond" else ():
+        given = dict(zip(body.inputs, node.inputs[1:], strict=True))
+        for result, returned in zip(node.outputs, body.outputs, strict=True):
+            if returned in given:
+                found[result] = given[returned]
+    return found
+
+
 def run(node: Node, bodies: Sequence[Body], operands: Sequence[Array]) -> list[Array]:
     """Stages the node's control flow around new `bodies`."""
     if node.name == "cond":
         branches = [lambda body=body: body(operands[1:]) for body in bodies]
         if not node.rare:
             return lax.switch(operands[0], branches)
-        with jax.named_scope(RARE_SCOPE):
-            return lax.switch(rarely_changes(operands[0]), branches)
+        with jax.named_scope(proto.RARE_SCOPE):
+            return lax.switch(rarely_changes_p.bind(operands[0], count=1)[0], branches)
     carried = carry_positions(node)
     start = list(operands[carried.start : carried.stop])
     if node.name == "while":

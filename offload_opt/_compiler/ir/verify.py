@@ -1,0 +1,107 @@
+"""Rejects a record that a pass has got wrong, before XLA aborts on it or trains wrongly."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from offload_opt._backends import hints
+from offload_opt._compiler.ir import program as ops
+from offload_opt._compiler.ir.graph import Graph, Value
+from offload_opt._compiler.ir.program import Op, Program, Slot
+
+AFTER_EACH_PASS = False
+"""The tests turn this on. Users pay for one check, of the finished program."""
+Record = TypeVar("Record")
+
+
+class CompilerFault(RuntimeError):
+    def __init__(self, fault: str) -> None:
+        super().__init__(
+            f"offload_opt compiled this step wrongly: {fault}. Nothing was run. Please report it."
+        )
+
+
+def verify(program: Program, *, pinned: bool = True) -> Program:
+    """Returns `program`. Unless it has been `pinned`, its crossings need no pins yet."""
+    _require_definitions(program)
+    _require_no_stale_reads(program)
+    if pinned:
+        _require_pins(program)
+    for op in program.ops:
+        for body in ops.bodies_of(op):
+            verify(body, pinned=pinned)
+    return program
+
+
+def after_a_pass(record: Record) -> Record:
+    """Returns `record`: a program with no pins yet, a graph, or anything that holds a graph."""
+    if AFTER_EACH_PASS and isinstance(record, Program):
+        verify(record, pinned=False)
+    elif AFTER_EACH_PASS:
+        holder = getattr(record, "update", record)
+        _verify_graph(getattr(holder, "graph", holder))  # pyright: ignore[reportArgumentType]
+    return record
+
+
+def _verify_graph(graph: Graph) -> None:
+    defined = set(graph.inputs)
+
+    def require(values: Iterable[Value], reader: str) -> None:
+        if any(value not in defined and value.constant is None for value in values):
+            raise CompilerFault(f"{reader} reads a value that nothing defines")
+
+    for node in graph.nodes:
+        require(node.inputs, node.name)
+        defined.update(node.outputs)
+        for inner in [node.update.graph] if node.update else node.bodies:
+            _verify_graph(inner)
+    require(graph.outputs, "the result")
+
+
+def _with_return(program: Program) -> list[Op]:
+    return [*program.ops, ops.Apply(program.outputs, [], "the result", lambda *results: results[0])]
+
+
+def _require_definitions(program: Program) -> None:
+    defined = set(program.inputs)
+    for op in _with_return(program):
+        for slot in op.inputs:
+            if slot not in defined and slot.value.constant is None:
+                raise CompilerFault(f"{op.label} reads an array that nothing defines")
+        defined.update(op.outputs)
+
+
+def _require_no_stale_reads(program: Program) -> None:
+    overwritten: set[Slot] = set()
+    for op in _with_return(program):
+        # Of their other inputs, these two take only the time or the sharding.
+        read = op.inputs[: len(op.outputs)] if isinstance(op, ops.Wait | ops.Pin) else op.inputs
+        if not overwritten.isdisjoint(read):
+            raise CompilerFault(f"{op.label} reads a buffer after its overwrite")
+        if isinstance(op, ops.Overwrite):
+            overwritten.update(op.inputs[len(op.outputs) :])
+
+
+def needs_a_pin(slot: Slot) -> bool:
+    """Whether XLA could reshard this array as it crosses the link, on the host's side."""
+    return (
+        bool(slot.value.shape) and not slot.on_host and hints.has_hidden_sharding(slot.value.aval)
+    )
+
+
+def _require_pins(program: Program) -> None:
+    pinned: set[Slot] = set()
+    arrived: set[Slot] = set()
+    for op in _with_return(program):
+        if isinstance(op, ops.Pin):
+            pinned.update(op.outputs)
+            continue
+        if not arrived.isdisjoint(op.inputs):
+            raise CompilerFault(f"{op.label} reads an array that crossed the link with no pin")
+        if isinstance(op, ops.Wait):
+            pinned.update(
+                new for new, old in zip(op.outputs, op.inputs, strict=False) if old in pinned
+            )
+        elif isinstance(op, ops.Crossing):
+            if not pinned.issuperset(filter(needs_a_pin, op.inputs)):
+                raise CompilerFault(f"{op.label} takes an array across the link with no pin")
+            arrived.update(filter(needs_a_pin, op.outputs))

@@ -1,0 +1,47 @@
+"""The two nodes by which a rewrite moves an array across the link.
+
+Neither has a lowering. Each becomes an op of the program, and so is pinned like any other crossing.
+"""
+
+from collections.abc import Sequence
+
+from jax.extend.core import Primitive
+
+from offload_opt._compat import DEVICE, HOST, Array, Type
+from offload_opt._compiler.ir.graph import Node
+from offload_opt._compiler.ir.update import Slab
+
+fetch_p, park_p = Primitive("offload_fetch"), Primitive("offload_park")
+
+
+def fetch(stored: Array, *, after: Sequence[Array] = ()) -> Array:
+    """A device copy of a host array, which is not made until the arrays `after` exist."""
+    return fetch_p.bind(stored, *after, slab=None)
+
+
+def fetch_slab(stored: Array, index: Array, slab: Slab) -> Array:
+    return fetch_p.bind(stored, index, slab=slab)
+
+
+def park(gradient: Array) -> Array:
+    """`gradient`, waiting in host memory. For an update's graph, whose types show no memory."""
+    return park_p.bind(gradient, slab=None)
+
+
+def park_slab(gradient: Array, stack: Array, index: Array, slab: Slab) -> Array:
+    """`stack`, which is in host memory, with one layer's `gradient` in it."""
+    return park_p.bind(gradient, stack, index, slab=slab)
+
+
+def is_parking(node: Node) -> bool:
+    return node.eqn.primitive is park_p
+
+
+@fetch_p.def_abstract_eval
+def _fetched_type(stored: Type, *_: Type, slab: Slab | None) -> Type:
+    return stored.update(shape=slab.type.shape if slab else stored.shape, memory_space=DEVICE)
+
+
+@park_p.def_abstract_eval
+def _parked_type(gradient: Type, *others: Type, slab: Slab | None) -> Type:
+    return others[0].update(memory_space=HOST) if slab else gradient

@@ -1,0 +1,83 @@
+"""The one loop over layers or pieces, in which transfers overlap the work on a neighbour.
+
+Given all three stages, and three layers, it stages:
+
+    fetch 0
+    fetch 1    compute 0
+    fetch 2    compute 1    send 0      # a loop, of one turn fewer than there are layers
+    fetch 2    compute 2    send 1      # XLA clamps the index of a fetch past the end
+                            send 2
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+
+from offload_opt._backends import hints
+from offload_opt._compat import Array
+from offload_opt._compiler.tracing import control_flow
+
+Carry = TypeVar("Carry")
+
+
+def pipelined(
+    count: int,
+    carry: Carry,
+    compute: Callable[[Carry, Any, Array], tuple[Carry, Any]],
+    *,
+    fetch: Callable[[Carry, Array], tuple[Carry, Any]] | None = None,
+    send: Callable[[Carry, Any, Array], Carry] | None = None,
+    reverse: bool = False,
+) -> Carry:
+    """Each stage takes the carry first and an index last, and passes the carry on.
+
+    `compute` also takes what `fetch` brought for that index, and `send` what `compute` made.
+    """
+    last = count - 1
+
+    def index(turn: Any) -> Array:
+        # It must stay linear in the counter, or a slice is no longer copied by DMA.
+        return last - turn if reverse else turn
+
+    def fixed_index(turn: int) -> Array:
+        # XLA would move a slice at a visible constant out of its host call.
+        return hints.opaque(jnp.int32(index(turn)))[0]
+
+    def fetched(carry: Carry, at: Array) -> tuple[Carry, Any]:
+        return fetch(carry, at) if fetch else (carry, None)
+
+    def advance(carry: Carry, ahead: Any, at: Array, following: Array) -> tuple[Carry, Any, Any]:
+        carry, next_ahead = fetched(carry, following)
+        carry, made = compute(carry, ahead, at)
+        return carry, next_ahead, made
+
+    def only_compute(turn: Array, carry: Carry) -> Carry:
+        return compute(carry, None, index(turn))[0]
+
+    def fetch_and_compute(turn: Array, state: tuple) -> tuple:
+        return advance(state[0], state[1], index(turn), index(turn + 1))[:2]
+
+    def all_three(turn: Array, state: tuple) -> tuple:
+        assert send is not None
+        carry, ahead, made = advance(state[0], state[1], index(turn + 1), index(turn + 2))
+        return send(carry, state[2], index(turn)), ahead, made
+
+    if not (fetch or send):
+        return _repeat(count, only_compute, carry)
+    first = fixed_index(0)
+    carry, ahead = fetched(carry, first)
+    if not send:
+        carry, ahead = _repeat(last, fetch_and_compute, (carry, ahead))
+        return compute(carry, ahead, fixed_index(last))[0]
+    carry, _, made = _repeat(last, all_three, advance(carry, ahead, first, fixed_index(1)))
+    return send(carry, made, fixed_index(last))
+
+
+def _repeat(turns: int, take_turn: Callable[[Array, Carry], Carry], start: Carry) -> Carry:
+    def body(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        return state[0] + 1, take_turn(*state)
+
+    counted = control_flow.counter(turns), start
+    return lax.while_loop(lambda state: state[0] < turns, body, counted)[1]
