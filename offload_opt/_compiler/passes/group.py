@@ -178,6 +178,8 @@ class _Grouper:
     def _control(self, node: Node) -> Control:
         """Each body of control flow on state is scheduled as an update of its own."""
         placed, ports = self.placed, self.placed.device_control[node]
+        if not node.bodies:  # It parks a gradient.
+            return Control(node, ports, [])
         facts = Facts(
             shards=placed.facts.shards if self.backend.rewrites_steps else {},
             kept=placed.facts.kept & placed.starts_on_host,
