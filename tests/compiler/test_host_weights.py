@@ -185,7 +185,8 @@ def compile_case(name, case, devices):
 )
 def test_the_device_holds_a_few_layers(compiler, case, devices, host, link):
     compiled, count = compiler(compile_case, "H100", case, devices), DEEP.size / devices
-    assert compiled.device_peak < 0.45 * DEEP.nbytes
+    # Two layers of fetched weights, three of gradients, and a turn's 8-bit state in and out.
+    assert compiled.device_peak < (2 + 3 + 8.25) * DEEP.layer_bytes
     assert compiled.host_peak / count == pytest.approx(host, rel=0.03)
     assert compiled.module().link_bytes() / count == pytest.approx(link, rel=0.03)
 
@@ -224,5 +225,6 @@ def compile_waiting(name, case):
 @pytest.mark.parametrize(("case", "link"), [("add", 2), ("sum", 8), ("if finite", 4)])
 def test_summed_and_checked_gradients_stay_off_the_device(compiler, case, link):
     compiled = compiler(compile_waiting, "H100", case)
-    assert compiled.device_peak < 1.45 * DEEP.nbytes
+    # Two layers of weights cut out, three of gradients, and a float32 sum in and out for two.
+    assert compiled.device_peak < DEEP.nbytes + (2 + 3 + 2 * 4) * DEEP.layer_bytes
     assert compiled.module().link_bytes() / DEEP.size == pytest.approx(link, rel=0.03)

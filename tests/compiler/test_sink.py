@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 
 import offload_opt
 from offload_opt import offload
+from offload_opt._compiler.ir import program as ops
 from tests.support import (
     HOST,
     assert_close,
@@ -25,7 +26,7 @@ from tests.support import (
     plain_apply,
 )
 from tests.support.compiling import with_limits
-from tests.support.scanned import OPTIMIZERS, Model, models
+from tests.support.scanned import OPTIMIZERS, Model, all_ops, models, stacks_written_in_loops
 
 pytestmark = pytest.mark.accelerator
 ADAM = OPTIMIZERS["adamw"]
@@ -67,7 +68,10 @@ def assert_same_training(model, inner, params=None, **options):
 )
 @pytest.mark.parametrize("mode", ["host", "stream"])
 def test_no_gradient_exists_whole(changes, mode):
-    assert "exist whole" not in assert_same_training(Model(**changes), ADAM, mode=mode)
+    model = Model(**changes)
+    assert "exist whole" not in assert_same_training(model, ADAM, mode=mode)
+    found = model.program(offload(ADAM, min_size=0, mode=mode))
+    assert stacks_written_in_loops(found) == 2 * 3 * model.stacks  # Two moments of three leaves.
 
 
 @pytest.mark.parametrize("gradients", ["device", "host"])
@@ -75,6 +79,12 @@ def test_no_gradient_exists_whole(changes, mode):
 def test_each_kind_of_optimizer(name, gradients):
     with with_limits(smallest_group=64, largest_whole_leaf=1024, smallest_piece=512):
         assert_same_training(Model(logs="norm"), OPTIMIZERS[name], gradients=gradients)
+        found = Model().program(offload(OPTIMIZERS[name], min_size=0, gradients=gradients))
+    if name in ("adamw", "momentum", "frozen", "masked") or (name, gradients) == (
+        "clipped",
+        "host",
+    ):
+        assert stacks_written_in_loops(found)
 
 
 @pytest.mark.slow
@@ -85,16 +95,29 @@ def test_each_kind_of_optimizer(name, gradients):
     st.sampled_from(["host", "stream", "auto"]),
     st.sampled_from(["device", "host"]),
     st.sampled_from([None, {"data": 4}, {"data": 2, "model": 2}]),
+    st.booleans(),
 )
-def test_generated_models(model, name, mode, gradients, axes):
+def test_generated_steps(model, name, mode, gradients, axes, host_weights):
     params = model.params()
     if axes and jax.device_count() >= 4:
         mesh = make_mesh(**axes)
         params = jax.tree.map(
             lambda x: jax.device_put(x, NamedSharding(mesh, model.spec(x, tuple(axes)))), params
         )
+    if host_weights and not model.through_update:  # `optax.apply_updates` cannot add to those.
+        params = offload_opt.to_host(params, min_size=0)
     with with_limits(smallest_group=64, largest_whole_leaf=1024, smallest_piece=512):
         assert_same_training(model, OPTIMIZERS[name], params, mode=mode, gradients=gradients)
+
+
+@pytest.mark.parametrize("mode", ["host", "stream"])
+def test_the_loop_over_pieces_of_huge_leaves_runs(mode):
+    model, inner = Model(layers=4, width=16), OPTIMIZERS["clipped"]
+    with with_limits(smallest_group=64, largest_whole_leaf=1024, smallest_piece=2048):
+        assert_same_training(model, inner, mode=mode)
+        found = model.program(offload(inner, min_size=0, mode=mode))
+    (loop,) = (op.loop for op in all_ops(found) if isinstance(op, ops.Repeat))
+    assert (loop.count, sum(loop.ports.outputs)) == (4, 4)  # The moments of "up" and "down".
 
 
 def placed(model, devices, weights):

@@ -160,24 +160,33 @@ def compile_scanned(
         return compile_model(name, model, make, mesh, jit, explicit)
 
 
+# What the device holds beside the weights, in units of one layer's bfloat16 weights.
+WEIGHTS_CUT_OUT = 2  # For the backward pass, and for the update.
+GRADIENTS = 2  # The one being made, and the one that waits for its update.
+ON_THE_LINK = 2  # A gradient on its way out, and the new weights on their way back.
+STREAMED = 6 + 3  # A layer's 12 bytes a parameter coming in, and one matrix's going out.
+HOST_TURN, STREAM_TURN = (WEIGHTS_CUT_OUT + GRADIENTS + x for x in (ON_THE_LINK, STREAMED))
+ALL_GRADIENTS = MODEL.layers + 1 + ON_THE_LINK  # The second loop cuts out only one layer.
+
+
 @needs_pass
 @pytest.mark.parametrize(
-    ("optimizer", "options", "device", "host", "link"),
+    ("optimizer", "options", "spare_layers", "host", "link"),
     [
-        ("adamw", {}, 1.45, 12, 4),
-        ("adamw", {"mode": "stream"}, 1.9, 12, 24),
-        ("clipped", {}, 2.23, 12, 4),
-        ("clipped", {"gradients": "host"}, 1.45, 14, 4),
-        ("if finite", {}, 2.23, 12, 4),
-        ("if finite", {"gradients": "host"}, 1.45, 14, 4),
-        ("adamw", {"jit": jax.jit}, 2.23, 12, 4),
+        ("adamw", {}, HOST_TURN, 12, 4),
+        ("adamw", {"mode": "stream"}, STREAM_TURN, 12, 24),
+        ("clipped", {}, ALL_GRADIENTS, 12, 4),
+        ("clipped", {"gradients": "host"}, HOST_TURN, 14, 4),
+        ("if finite", {}, ALL_GRADIENTS, 12, 4),
+        ("if finite", {"gradients": "host"}, HOST_TURN, 14, 4),
+        ("adamw", {"jit": jax.jit}, ALL_GRADIENTS, 12, 4),
     ],
 )
-def test_scanned_layers(compiler, optimizer, options, device, host, link):
+def test_scanned_layers(compiler, optimizer, options, spare_layers, host, link):
     executable = compiler(compile_scanned, "H100", MODEL, optimizer, **options)
     assert executable.module().link_bytes() <= link * MODEL.size
     assert executable.host_peak <= host * MODEL.size
-    assert executable.device_peak <= device * MODEL.nbytes
+    assert executable.device_peak <= MODEL.nbytes + spare_layers * MODEL.layer_bytes
     assert not re.search(r"\[16,\d+,\d+\]\S*S\(5\)\} copy\(", executable.text)
 
 

@@ -12,6 +12,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
 import offload_opt
+from offload_opt._backends import cuda, gate
+from offload_opt._compiler.ir import program as ops
+from offload_opt._tools.explain import compiled_step
 from offload_opt._tools.planner.targets import Target
 from tests.support import plain_apply
 
@@ -142,6 +145,17 @@ class Model:
             params, state, logged = step(params, state, (np.arange(8) * 3 + number) % 16)
         return params, state, logged
 
+    def program(self, tx, params=None):
+        """Our own program for a step on a GPU."""
+        params = self.params() if params is None else params
+        args = params, offload_opt.abstract_state(tx, params), np.arange(8)
+        return compiled_step(self.step(tx), args, gate.assuming_pass(cuda.BACKEND))
+
+    @property
+    def layer_bytes(self):
+        stacks = self.shapes()["stacks"][0].values()
+        return sum(x.size * x.dtype.itemsize for x in stacks) // self.layers
+
     @property
     def size(self):
         return sum(x.size for x in jax.tree.leaves(self.shapes()))
@@ -149,6 +163,20 @@ class Model:
     @property
     def nbytes(self):
         return self.size * jnp.dtype(self.dtype).itemsize
+
+
+def all_ops(program):
+    for op in program.ops:
+        yield op
+        for body in ops.bodies_of(op):
+            yield from all_ops(body)
+
+
+def stacks_written_in_loops(program):
+    """How many host arrays the loops over a scan's layers write, a layer at a time."""
+    loops = (op for op in program.ops if isinstance(op, ops.Nested) and op.node.name == "while")
+    writes = (op for loop in loops for op in all_ops(loop.bodies[1]))
+    return sum(isinstance(op, ops.Store | ops.Write) and op.outputs[0].on_host for op in writes)
 
 
 def compile_model(name, model, make, mesh=None, jit=offload_opt.jit, explicit=False):

@@ -39,6 +39,11 @@ class Cut:
     output: Axis
     """If None, each layer gives a part of the result, and `combine` joins two parts."""
 
+    def divides(self, node: Node, count: int) -> bool:
+        """Whether each of the axes of `node` that it cuts has `count` equal parts."""
+        cuts = zip(node.values, (*self.inputs, self.output), strict=True)
+        return all(axis is None or value.shape[axis] % count == 0 for value, axis in cuts)
+
 
 def from_operand(node: Node, position: int, axis: int) -> Cut | None:
     """How `node` is cut if one operand is cut along `axis`. None if it mixes the layers."""

@@ -1,14 +1,20 @@
-"""Finds the work on a scan's stacked gradients that can be done a layer at a time, in the scan."""
+"""Finds the work on a scan's stacked gradients that can be done a layer at a time, in the scan.
+
+g = scan(backward) w
+s = mul g g               in the loop, a layer at a time
+n = reduce_sum s          in the loop, as a running total
+u = div g n               waits for every layer, so `g` exists whole
+"""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from offload_opt._backends import hints
 from offload_opt._compiler.analysis import rules, slicing
 from offload_opt._compiler.analysis.slicing import Cut
-from offload_opt._compiler.ir.graph import Node, Value, ancestors, derived, readers
+from offload_opt._compiler.ir.graph import Node, Value, ancestors, derived, makers, readers
 from offload_opt._compiler.ir.program import Obstacle
 from offload_opt._compiler.step.flat_step import FlatStep
 from offload_opt._compiler.tracing import control_flow
@@ -29,6 +35,31 @@ class Layers:
     obstacles: list[Obstacle]
 
 
+@dataclasses.dataclass
+class _Leaf:
+    """The gradients of one leaf, and what the loop could do with them."""
+
+    gradients: list[Value] = dataclasses.field(default_factory=list)
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    helpers: dict[Node, Cut] = dataclasses.field(default_factory=dict)
+    """Work on other stacks that `nodes` need, such as a moment's decay."""
+    read: set[Layered] = dataclasses.field(default_factory=set)
+    """The stacks that all those take from outside the loop."""
+    made: list[Layered] = dataclasses.field(default_factory=list)
+    waiting: set[Value] = dataclasses.field(default_factory=set)
+    """What is made in the loop for work that cannot run there."""
+    parked: set[Value] = dataclasses.field(default_factory=set)
+    """The part of that which may wait on the host."""
+
+    @property
+    def stacks(self) -> list[Layered]:
+        return [*self.read, *self.made]
+
+    @property
+    def uses_the_host(self) -> bool:
+        return bool(self.parked) or any(value.host_typed for value, _ in self.stacks)
+
+
 def find(flat: FlatStep, scan: Node) -> Layers:
     return _Finder(flat, scan).choose()
 
@@ -36,12 +67,11 @@ def find(flat: FlatStep, scan: Node) -> Layers:
 class _Finder:
     def __init__(self, flat: FlatStep, scan: Node) -> None:
         self.flat, self.scan, self.count = flat, scan, scan.eqn.params["length"]
-        self.nodes = flat.graph.nodes
-        self.maker = {value: node for node in self.nodes for value in node.outputs}
-        self.readers, self.returned = readers(flat.graph), set(flat.graph.outputs)
+        self.nodes, self.returned = flat.graph.nodes, set(flat.graph.outputs)
+        self.maker, self.readers = makers(self.nodes), readers(flat.graph)
         self.late = derived(self.nodes, scan.outputs)
-        self.seeds = control_flow.stacked_results(scan)
-        self.axes = dict.fromkeys(self.seeds, 0)
+        self.gradients = control_flow.stacked_results(scan)
+        self.axes = dict.fromkeys(self.gradients, 0)
         """The layer axis of each value that could be made in the loop from its gradients."""
         self.cuts: dict[Node, Cut] = {}
         for node in self.nodes:
@@ -55,174 +85,165 @@ class _Finder:
         if position is None or node.update:
             return None
         cut = slicing.from_operand(node, position, self.axes[node.inputs[position]])
-        if cut is None or (
-            cut.output is not None and node.outputs[0].shape[cut.output] % self.count
-        ):
+        if cut is None or not cut.divides(node, self.count):
             return None
         if node not in self.flat.owner and any(value.host_typed for value in node.values):
             return None
         for value, axis in zip(node.inputs, cut.inputs, strict=True):
             if value in self.late and (axis is None or self.axes.get(value) != axis):
-                return None
+                return None  # It needs more of the scan than this layer.
         return cut
 
     def choose(self) -> Layers:
-        cuts, parked, obstacles, holds_state = {}, set(), [], False
-        for seeds, nodes in self._lanes():
-            members = set(nodes)
-            helpers, wholes = self._helpers(nodes)
-            made = [*seeds, *(node.outputs[0] for node in nodes if node.outputs[0] in self.axes)]
-            waiting = [v for v in made if not members.issuperset(self.readers.get(v, ()))]
-            # One update's result can be the next one's gradient, as a sum over micro-batches is.
-            finished = set(self.flat.results) - self.flat.facts.gradients
-            waiting = [v for v in waiting if v not in finished and v not in self.returned]
-            parks = set(filter(lambda value: self._can_park(value, members), waiting))
-            has_state = any(v.host_typed for v, _ in wholes) or any(v.host_typed for v in made)
-            obstacle = self._refusal(
-                seeds, made, wholes, set(waiting) - parks, has_state or bool(parks)
-            )
-            if obstacle is not None:
-                obstacles += self._explain(seeds, waiting, obstacle)
-                continue
-            found = self._explain(seeds, waiting, "")
-            obstacles += (dataclasses.replace(x, parked=bool(parks)) for x in found)
-            cuts |= helpers | {node: self.cuts[node] for node in nodes}
-            parked |= parks
-            holds_state |= has_state or bool(parks)
-        if not holds_state:
+        chosen, obstacles = list[_Leaf](), list[Obstacle]()
+        for leaf in self._leaves():
+            hindrance = self._hindrance(leaf)
+            is_chosen = hindrance is None and self._saves_memory(leaf)
+            if is_chosen:
+                chosen.append(leaf)
+            if hindrance and self._is_trained(leaf):
+                obstacles.append(Obstacle(leaf.gradients[0], self.scan, hindrance))
+            elif self._is_trained(leaf) and (obstacle := self._what_it_waits_for(leaf)):
+                obstacles.append(
+                    dataclasses.replace(obstacle, parked=is_chosen and bool(leaf.parked))
+                )
+        if not any(leaf.uses_the_host for leaf in chosen):
             return Layers(self.scan, {}, set(), set(), obstacles)
+        cuts, parked = dict[Node, Cut](), set[Value]()
+        for leaf in chosen:
+            cuts |= leaf.helpers | {node: self.cuts[node] for node in leaf.nodes}
+            parked |= leaf.parked
         ordered = {node: cuts[node] for node in self.nodes if node in cuts}
         return Layers(self.scan, ordered, ordered.keys() & self.cuts.keys(), parked, obstacles)
 
-    def _lanes(self) -> Iterator[tuple[list[Value], list[Node]]]:
-        """The gradients of each leaf, and the nodes on them that finish something."""
-
-        def finishes(node: Node) -> bool:
-            (result,) = node.outputs
-            shrinks = result.size < max(value.size for value in node.inputs)
-            return shrinks or result in self.flat.results or result in self.returned
-
-        useful = ancestors(
-            list(self.cuts), (node.outputs[0] for node in self.cuts if finishes(node))
-        )
+    def _leaves(self) -> Iterator[_Leaf]:
+        """Joins the gradients with the nodes on them that finish something."""
+        finished = [node.outputs[0] for node in self.cuts if self._finishes(node)]
+        useful = ancestors(list(self.cuts), finished)
         joined = DisjointSet([*self.axes, *useful])
         for node in useful:
             for value in filter(self.axes.__contains__, node.values):
                 joined.merge(node, value)
-        lanes: dict[object, tuple[list[Value], list[Node]]] = {}
-        for seed in self.seeds:
-            lanes.setdefault(joined[seed], ([], []))[0].append(seed)
+        leaves: dict[object, _Leaf] = {}
+        for gradient in self.gradients:
+            leaves.setdefault(joined[gradient], _Leaf()).gradients.append(gradient)
         for node in useful:
-            lanes[joined[node]][1].append(node)
-        return iter(lanes.values())
+            leaves[joined[node]].nodes.append(node)
+        for leaf in leaves.values():
+            self._add_helpers(leaf)
+            self._add_results(leaf)
+            yield leaf
 
-    def _helpers(self, nodes: Iterable[Node]) -> tuple[dict[Node, Cut], set[Layered]]:
-        """Work on other stacks that `nodes` need, such as a moment's decay, and what it reads."""
-        found: dict[Node, Cut] = {}
-        wholes: set[Layered] = set()
-        pending = [(node, self.cuts[node]) for node in nodes]
+    def _finishes(self, node: Node) -> bool:
+        (result,) = node.outputs
+        shrinks = result.size < max(value.size for value in node.inputs)
+        return shrinks or result in self.flat.results or result in self.returned
+
+    def _add_helpers(self, leaf: _Leaf) -> None:
+        pending = [(node, self.cuts[node]) for node in leaf.nodes]
         while pending:
             node, cut = pending.pop()
             for value, axis in zip(node.inputs, cut.inputs, strict=True):
                 if axis is None or value in self.late:
                     continue
-                maker = self.maker.get(value)
-                is_ours = (
-                    maker
-                    and not value.host_typed
-                    and (maker in self.flat.owner or rules.is_cheap(maker))
-                )
-                again = slicing.from_result(maker, axis) if maker and is_ours else None
-                if not (maker and again):
-                    wholes.add((value, axis))
-                elif maker not in found:
-                    found[maker] = again
-                    pending.append((maker, again))
-                elif found[maker] != again:
-                    wholes.add((value, axis))
-        return found, wholes
+                again = self._cut_of_maker(value, axis)
+                if again is None or leaf.helpers.get(self.maker[value], again) != again:
+                    leaf.read.add((value, axis))
+                elif self.maker[value] not in leaf.helpers:
+                    leaf.helpers[self.maker[value]] = again
+                    pending.append((self.maker[value], again))
 
-    def _can_park(self, value: Value, members: set[Node]) -> bool:
-        markers = [self.flat.owner.get(node) for node in self.readers[value] if node not in members]
-        smallest = [x.update.strategy.parks_from if x and x.update else None for x in markers]
-        return all(size is not None and value.size >= size for size in smallest)
+    def _cut_of_maker(self, value: Value, axis: int) -> Cut | None:
+        """Only an update's own work, or cheap work, is worth doing again in the loop."""
+        maker = self.maker.get(value)
+        if not maker or value.host_typed or not (maker in self.flat.owner or rules.is_cheap(maker)):
+            return None
+        cut = slicing.from_result(maker, axis)
+        return cut if cut and cut.divides(maker, self.count) else None
 
-    def _refusal(
-        self,
-        seeds: list[Value],
-        made: list[Value],
-        wholes: set[Layered],
-        held: set[Value],
-        offloads: bool,
-    ) -> str | None:
-        """Why a leaf is better left whole. An empty reason stands for the work that comes next."""
-        stacks = [*wholes, *((value, self.axes[value]) for value in made)]
-        if any(v.host_typed and v.shape[axis] != self.count for v, axis in stacks):
+    def _add_results(self, leaf: _Leaf) -> None:
+        members = set(leaf.nodes)
+        for value in [*leaf.gradients, *(node.outputs[0] for node in leaf.nodes)]:
+            if value not in self.axes:
+                continue
+            leaf.made.append((value, self.axes[value]))
+            later = [node for node in self.readers.get(value, ()) if node not in members]
+            # One update's result can be the next one's gradient, as a sum over micro-batches is.
+            is_final = value in self.flat.results and value not in self.flat.facts.gradients
+            if later and not is_final and value not in self.returned:
+                leaf.waiting.add(value)
+                if all(self._takes_it_from_the_host(node, value) for node in later):
+                    leaf.parked.add(value)
+
+    def _takes_it_from_the_host(self, reader: Node, value: Value) -> bool:
+        marker = self.flat.owner.get(reader)
+        smallest = marker.as_update().strategy.parks_from if marker else None
+        return smallest is not None and value.size >= smallest
+
+    def _saves_memory(self, leaf: _Leaf) -> bool:
+        """Whether the device would hold less than the gradients, or as much and gain overlap."""
+        held = leaf.waiting - leaf.parked
+        for value, _ in leaf.read:
+            if not value.host_typed and self.maker.get(value) in self.flat.owner:
+                held.add(value)
+        before, after = (sum(v.nbytes for v in values) for values in (leaf.gradients, held))
+        return after < before or (after == before and leaf.uses_the_host)
+
+    def _hindrance(self, leaf: _Leaf) -> str | None:
+        """Why a leaf cannot be cut into layers."""
+        stacks = leaf.stacks
+        if any(value.host_typed and value.shape[axis] != self.count for value, axis in stacks):
             return "no axis of its state is the scan's layers, as after a reshape"
-        if refusal := self._sharding_refusal(stacks):
-            return refusal
-        computed = {
-            v
-            for v, _ in wholes
-            if v in self.maker and not v.host_typed and self.maker[v] in self.flat.owner
-        }
-        before, after = (sum(v.nbytes for v in values) for values in (seeds, held | computed))
-        return "" if after > before or (after == before and not offloads) else None
-
-    def _sharding_refusal(self, stacks: list[Layered]) -> str | None:
-        """A slice of a sharded axis would put a collective in host code."""
-        shards = {value: shard.shape for value, shard in self.flat.facts.shards.items()}
-        seen = [shards[v][axis] == v.shape[axis] for v, axis in stacks if v in shards]
-        if (
-            not seen
-        ):  # Only the gradient is here, and it is sharded like the parameter of its shape.
-            shapes = {v.shape: axis for v, axis in stacks}
-            seen = [
-                x[shapes[v.shape]] == v.shape[shapes[v.shape]]
-                for v, x in shards.items()
-                if v.shape in shapes and any(x in self.flat.owner for x in self.readers.get(v, ()))
-            ]
-        if not all(seen) or any(v.aval.sharding.spec[axis] for v, axis in stacks):
+        # A slice of a sharded axis would put a collective in host code.
+        are_whole = self._layer_axes_are_whole(stacks)
+        if not all(are_whole) or any(value.aval.sharding.spec[axis] for value, axis in stacks):
             return "its layer axis is sharded"
-        if not seen and any(hints.has_hidden_sharding(v.aval) for v, _ in stacks):
+        if not are_whole and any(hints.has_hidden_sharding(value.aval) for value, _ in stacks):
             return "its sharding cannot be seen"
         return None
 
-    def _explain(self, seeds: list[Value], waiting: list[Value], reason: str) -> list[Obstacle]:
-        alike = [x for x in self.nodes if all(v.size == seeds[0].size for v in x.outputs)]
-        reached = (self.readers.get(value, ()) for value in derived(alike, seeds))
-        if not any(node in self.flat.owner for nodes in reached for node in nodes):
-            return []
-        if reason:
-            return [Obstacle(seeds[0], self.scan, reason)]
-        blocked = next((node for node in self._following(seeds) if node not in self.cuts), None)
-        if blocked is None or not waiting:
-            returned = any(seed in self.returned for seed in seeds)
-            return [Obstacle(seeds[0], self.scan, "the step returns it")] if returned else []
-        awaited = [
-            value for value in blocked.inputs if value in self.late and value not in self.axes
-        ]
+    def _layer_axes_are_whole(self, stacks: list[Layered]) -> list[bool]:
+        """For each of `stacks` whose sharding is known, whether each device has all its layers."""
+        shards = self.flat.facts.shards
+        known = [(value, axis) for value, axis in stacks if value in shards]
+        if not known:  # Only the gradient is here. It is sharded like the parameter of its shape.
+            axis_of_shape = {value.shape: axis for value, axis in stacks}
+            for value in shards:
+                is_updated = any(node in self.flat.owner for node in self.readers.get(value, ()))
+                if is_updated and value.shape in axis_of_shape:
+                    known.append((value, axis_of_shape[value.shape]))
+        return [shards[value].shape[axis] == value.shape[axis] for value, axis in known]
+
+    def _is_trained(self, leaf: _Leaf) -> bool:
+        """Whether these results of the scan reach an update as they are. Activations do not."""
+        size = leaf.gradients[0].size
+        alike = [node for node in self.nodes if all(value.size == size for value in node.outputs)]
+        reached = derived(alike, leaf.gradients)
+        return any(x in self.flat.owner for value in reached for x in self.readers.get(value, ()))
+
+    def _what_it_waits_for(self, leaf: _Leaf) -> Obstacle | None:
+        """None if its gradient need not exist whole."""
+        gradient, blocked = leaf.gradients[0], self._first_that_cannot_be_cut(leaf)
+        if blocked is None or not leaf.waiting:
+            is_returned = not self.returned.isdisjoint(leaf.gradients)
+            return Obstacle(gradient, self.scan, "the step returns it") if is_returned else None
+        awaited = [v for v in blocked.inputs if v in self.late and v not in self.axes]
         # The first reduction on the way names the cause better than the scalar work after it.
-        behind = [
-            node for node in ancestors(self.nodes, awaited) if not self.late.isdisjoint(node.inputs)
-        ]
+        behind = [x for x in ancestors(self.nodes, awaited) if not self.late.isdisjoint(x.inputs)]
         behind.sort(key=lambda x: (self.axes.keys().isdisjoint(x.inputs), x not in self.flat.owner))
         cause = next((node for node in behind if node.name.startswith(("reduce", "dot"))), None)
-        reason = (
-            f"it waits for a {cause.name} over all layers"
-            if cause
-            else f"{blocked.name} does not treat each layer alone"
-        )
-        return [
-            Obstacle(
-                seeds[0], cause or blocked, reason, marker=self.flat.owner.get(cause or blocked)
-            )
-        ]
+        if cause:
+            reason = f"it waits for a {cause.name} over all layers"
+        else:
+            cause, reason = blocked, f"{blocked.name} does not treat each layer alone"
+        return Obstacle(gradient, cause, reason, marker=self.flat.owner.get(cause))
 
-    def _following(self, seeds: list[Value]) -> Iterator[Node]:
-        """The nodes that read `seeds`, or what the loop could make of them."""
-        reached = set(seeds)
+    def _first_that_cannot_be_cut(self, leaf: _Leaf) -> Node | None:
+        reached = set(leaf.gradients)
         for node in self.nodes:
-            if not reached.isdisjoint(node.inputs):
-                yield node
-                reached.update(value for value in node.outputs if value in self.axes)
+            if reached.isdisjoint(node.inputs):
+                continue
+            if node not in self.cuts:
+                return node
+            reached.update(value for value in node.outputs if value in self.axes)
+        return None
