@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from offload_opt._backends import cuda
 from offload_opt._compiler.ir import program as ops
@@ -18,7 +18,7 @@ from offload_opt._compiler.tracing.trace import trace
 
 
 def update(mode="host"):
-    sharding = NamedSharding(AbstractMesh((2,), ("data",)), jax.P("data"))
+    sharding = NamedSharding(AbstractMesh((2,), ("data",), (AxisType.Auto,)), jax.P("data"))
     x = jax.ShapeDtypeStruct((8, 128), jnp.float32, sharding=sharding)
     graph = trace(lambda x, state: [x * state, x + state], [x, x])
     ports, state = Ports([False, True], [False, True]), graph.inputs[1]
