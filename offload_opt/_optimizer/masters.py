@@ -14,6 +14,7 @@ from offload_opt._compat import Array
 from offload_opt._compiler.tracing.control_flow import is_cache_current
 from offload_opt._flat import Path, PyTree, is_array
 from offload_opt._master import Masters, MasterState
+from offload_opt._state.codes import rounded, scramble
 
 _PRIME = np.uint32(0x01000193)
 
@@ -25,11 +26,6 @@ def add_update(param: Array, update: Array) -> Array:
 
 def each(fn: Callable[..., object], weights: PyTree, *others: PyTree) -> PyTree:
     return jax.tree.map(fn, weights, *others, is_leaf=lambda x: x is None)
-
-
-def scramble(bits: Array) -> Array:
-    bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1)
-    return (bits ^ (bits >> 13)) * np.uint32(0x7FEB352D)
 
 
 def _fingerprint(weights: PyTree, params: PyTree) -> jax.Array:
@@ -58,16 +54,6 @@ def _reload(weight: Array | None, param: Array) -> Array | None:
     moved = wide + (weight - narrow)
     is_step = (jnp.abs(wide - narrow) < jnp.abs(wide) / 8) & (rounded(moved, param.dtype) == wide)
     return jnp.where(narrow == wide, weight, jnp.where(is_step, moved, wide))
-
-
-def rounded(x: Array, dtype: np.dtype) -> Array:
-    """`x.astype(dtype)`, in the type of `x`. XLA may skip a cast that is widened again."""
-    info = jnp.finfo(dtype)
-    normal = lax.reduce_precision(x, info.nexp, info.nmant)  # It flushes subnormals to zero.
-    if info.nexp == jnp.finfo(x.dtype).nexp:
-        return normal
-    step = float(info.smallest_subnormal)
-    return jnp.where(jnp.abs(x) < float(info.smallest_normal), jnp.round(x / step) * step, normal)
 
 
 def _warn_if_widened(weight: Array | None, param: Array) -> None:

@@ -12,7 +12,6 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from offload_opt._compat import Array
-from offload_opt._optimizer.masters import rounded, scramble
 
 BLOCK = 32
 _SIGNED_TOP, _UNSIGNED_TOP = 125, 253
@@ -63,6 +62,12 @@ def _step_below(share: Array, signed: Array) -> Array:
     """The largest code whose level is no more than `share`."""
     root = jnp.sqrt(share)
     return jnp.floor(_top(signed) * jnp.where(signed, root, jnp.sqrt(root)))
+
+
+def scramble(bits: Array) -> Array:
+    """A hash of each `uint32`."""
+    bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1)
+    return (bits ^ (bits >> 13)) * np.uint32(0x7FEB352D)
 
 
 def _noise(below: Array, count: Array) -> Array:
@@ -133,6 +138,16 @@ def decode(codes: Array, scale: Array, *, dtype: np.dtype) -> Array:
     size = jnp.where(step > top, jnp.where(step > top + 1, np.float32(np.nan), np.inf), size)
     is_negative = signed & (_blocks(codes, scale.shape[-1]) >= _SIGN)
     return _reshaped(jnp.where(is_negative, -size, size).astype(dtype), codes.shape)
+
+
+def rounded(x: Array, dtype: np.dtype) -> Array:
+    """`x.astype(dtype)`, in the type of `x`. XLA may skip a cast that is widened again."""
+    info = jnp.finfo(dtype)
+    normal = lax.reduce_precision(x, info.nexp, info.nmant)  # It flushes subnormals to zero.
+    if info.nexp == jnp.finfo(x.dtype).nexp:
+        return normal
+    step = float(info.smallest_subnormal)
+    return jnp.where(jnp.abs(x) < float(info.smallest_normal), jnp.round(x / step) * step, normal)
 
 
 def _bits(x: Array) -> Array:
