@@ -1,16 +1,10 @@
 """Small edits that several rewrites make."""
 
 import collections
-import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
-from offload_opt._hlo import proto
+from offload_opt._hlo import proto, scheduler
 from offload_opt._hlo.proto import Message
-
-
-def sources(instruction: Message) -> tuple[int, ...]:
-    """What must run before it."""
-    return (*instruction.operand_ids, *instruction.control_predecessor_ids)
 
 
 def users(instructions: Iterable[Message]) -> dict[int, list[Message]]:
@@ -71,7 +65,7 @@ def upstream(ids: Iterable[int], instructions: Mapping[int, Message]) -> set[int
     while pending:
         if (this := pending.pop()) not in found:
             found.add(this)
-            pending += sources(instructions[this])
+            pending += scheduler.sources(instructions[this])
     return found
 
 
@@ -105,46 +99,51 @@ def device_schedules(module: Message) -> Iterator[tuple[Message, Message]]:
                 seen.update(i.called_computation_ids)
 
 
+def sort(computation: Message, dropped: Container[int] = ()) -> None:
+    """Lists operands before their users again, without the instructions that are `dropped`.
+
+    XLA reads a computation in this order. The order that it runs in is its schedule.
+    """
+    kept = [i for i in computation.instructions if i.id not in dropped]
+    order = scheduler.schedule(kept, scheduler.FirstCome())
+    place = {this: at for at, this in enumerate(order)}
+    computation.instructions.sort(key=lambda i: place.get(i.id, len(order)))
+    del computation.instructions[len(order) :]
+
+
 def settle(computation: Message, sequence: Message | None, dropped: Iterable[int] = ()) -> None:
     """After edits: removes `dropped`, and mends the schedule with as few moves as it takes."""
-    proto.sort(computation, set(dropped))
+    sort(computation, set(dropped))
     computation.ClearField("program_shape")
-    if sequence is None:
-        return
-    place = {this: at for at, this in enumerate(sequence)}
-    waiting = {i.id: set(sources(i)) for i in computation.instructions}
-    followers = collections.defaultdict(list)
-    for this, earlier in waiting.items():
-        for source in earlier:
-            followers[source].append(this)
-    ready = sorted((place.get(this, -1), this) for this, earlier in waiting.items() if not earlier)
-    del sequence[:]
-    while ready:
-        _, this = heapq.heappop(ready)
-        sequence.append(this)
-        for follower in followers[this]:
-            waiting[follower].remove(this)
-            if not waiting[follower]:
-                heapq.heappush(ready, (place.get(follower, -1), follower))
+    if sequence is not None:
+        sequence[:] = scheduler.schedule(computation.instructions, scheduler.Following(sequence))
+
+
+def caller_counts(module: Message) -> Mapping[int, int]:
+    """How many instructions call each computation. An edit to one reaches all of them."""
+    counts = collections.Counter[int]()
+    for computation in module.computations:
+        for instruction in computation.instructions:
+            for callee in instruction.called_computation_ids:
+                counts[callee] += 1
+    return counts
 
 
 def drop_unused_computations(module: Message) -> None:
     computations = {c.id: c for c in module.computations}
-    called = {module.entry_computation_id: 0}
+    place: dict[int, int] = {}
 
-    def visit(this: int) -> None:
-        for callee in (
-            c for i in computations[this].instructions for c in i.called_computation_ids
-        ):
-            if callee not in called:
-                called[callee] = 0
-                visit(callee)
-        called[this] = next(finished)
+    def place_after_callees(this: int) -> None:
+        for instruction in computations[this].instructions:
+            for callee in instruction.called_computation_ids:
+                if callee not in place:
+                    place_after_callees(callee)
+        place[this] = len(place)
 
-    finished = iter(range(len(computations)))
-    visit(module.entry_computation_id)
-    module.computations.sort(key=lambda c: called.get(c.id, len(called)))  # Callees come first.
-    del module.computations[len(called) :]
+    place_after_callees(module.entry_computation_id)
+    module.computations.sort(key=lambda c: place.get(c.id, len(place)))
+    del module.computations[len(place) :]
     orders = module.schedule.orders
-    for at in reversed([at for at, x in enumerate(orders) if x.computation_id not in called]):
-        del orders[at]
+    for at in reversed(range(len(orders))):
+        if orders[at].computation_id not in place:
+            del orders[at]

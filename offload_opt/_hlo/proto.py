@@ -4,11 +4,10 @@ Only the fields that we use are declared. Protobuf carries all others along unch
 """
 
 import functools
-import graphlib
 import itertools
 import math
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -165,15 +164,3 @@ def root(computation: Message) -> Message:
 
 def unused_ids(computation: Message) -> Iterator[int]:
     return itertools.count(max(i.id for i in computation.instructions) + 1)
-
-
-def sort(computation: Message, dropped: Container[int] = ()) -> None:
-    """Puts operands before their users again, without the instructions that are `dropped`."""
-    sources = {
-        i.id: (*i.operand_ids, *i.control_predecessor_ids)
-        for i in computation.instructions
-        if i.id not in dropped
-    }
-    places = {x: at for at, x in enumerate(graphlib.TopologicalSorter(sources).static_order())}
-    computation.instructions.sort(key=lambda i: places.get(i.id, len(places)))
-    del computation.instructions[len(places) :]

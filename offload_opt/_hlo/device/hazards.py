@@ -10,7 +10,7 @@ In XLA's order a buffer is overwritten only after its last reader, but often no 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
 
-from offload_opt._hlo import editing, proto
+from offload_opt._hlo import editing, proto, scheduler
 from offload_opt._hlo.device.storage import Access, Array, Buffer, Storage
 from offload_opt._hlo.proto import Message
 
@@ -38,9 +38,9 @@ def pin(module: Message) -> None:
     for computation, order in editing.device_schedules(module):
         earlier = waits(storage.accesses(computation), order)
         for i in computation.instructions:
-            missing = earlier.get(i.id, set()).difference(editing.sources(i))
+            missing = earlier.get(i.id, set()).difference(scheduler.sources(i))
             i.control_predecessor_ids.extend(sorted(missing))
-        proto.sort(computation)
+        editing.sort(computation)
 
 
 def faults(module: Message) -> set[str]:
@@ -61,7 +61,7 @@ def _misplaced(computation: Message, order: Sequence[int]) -> Iterator[str]:
         yield f"{computation.name} does not run each instruction once"
         return
     for i in computation.instructions:
-        if any(place[source] > place[i.id] for source in editing.sources(i)):
+        if any(place[source] > place[i.id] for source in scheduler.sources(i)):
             yield f"{i.name} runs before something that it needs"
 
 

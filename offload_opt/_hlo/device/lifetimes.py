@@ -3,22 +3,30 @@
 Once a program has a transfer, the latency-hiding scheduler reorders all of it with little regard
 for memory. It puts off the weights' gradients, and so keeps the activations of many layers at once.
 See `test_separate_layers_do_not_pile_up_activations`.
+
+    a = forward(x)                a = forward(x)
+    b = forward(x)        ->      da = gradient(a)      # frees a before b is made
+    da = gradient(a)              b = forward(x)
+    db = gradient(b)              db = gradient(b)
 """
 
 import collections
 import heapq
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from offload_opt._hlo import editing
+from offload_opt._hlo import editing, scheduler
 from offload_opt._hlo.device.storage import BOOKKEEPING, Buffer, Storage
 from offload_opt._hlo.device.usage import Usage
 from offload_opt._hlo.proto import Message
 
 _PASSABLE = (*BOOKKEEPING, "conditional", "copy", "copy-done", "copy-start", "fusion")
+"""Work may move past these and library matmuls, but not past a host call, loop or collective."""
 _NEGLIGIBLE_BYTES = 2**20
 _WORTHWHILE = 0.95
 """A new order replaces XLA's only if its peak is below this share of the old one."""
+_URGENT_AND_QUICK, _URGENT_AND_SLOW, _NOT_URGENT = range(3)
+"""Quick work goes first, so that a copy starts before the next matmul."""
 
 
 def shorten(module: Message) -> bool:
@@ -27,81 +35,113 @@ def shorten(module: Message) -> bool:
     storage, changed = Storage(module), False
     for computation, order in editing.device_schedules(module):
         usage = Usage(storage, computation, order)
-        found = _Scheduler(usage, computations).run(order)
+        found = _frugal_order(usage, order, computations)
         if usage.peak(found) < _WORTHWHILE * usage.peak(order) - _NEGLIGIBLE_BYTES:
             order[:], changed = found, True
     return changed
 
 
-class _Scheduler:
-    """Keeps XLA's order for all but the urgent. Nothing passes a host call, loop or collective."""
+def _frugal_order(
+    usage: Usage, order: Sequence[int], computations: Mapping[int, Message]
+) -> list[int]:
+    """Schedules each stretch between the instructions that nothing may pass."""
+    instructions = usage.instructions
+    slow = {x for x in order if editing.is_slow(instructions[x], computations)}
+    readers = _Readers(usage)
 
-    def __init__(self, usage: Usage, computations: Mapping[int, Message]) -> None:
-        self.usage, self.instructions = usage, usage.instructions
-        self.slow = {x for x, i in self.instructions.items() if editing.is_slow(i, computations)}
-        self.readers: dict[Buffer, set[int]] = collections.defaultdict(set)
-        """Those that have not run yet."""
+    def is_passable(this: int) -> bool:
+        opcode = instructions[this].opcode
+        return opcode in _PASSABLE or (opcode == "custom-call" and this in slow)
+
+    found = []
+    for may_move, group in itertools.groupby(order, is_passable):
+        stretch = [instructions[x] for x in group]
+        if may_move:
+            found += scheduler.schedule(stretch, _UrgentFirst(stretch, usage, readers, slow))
+        else:
+            for instruction in stretch:
+                readers.remove(instruction.id)
+                found.append(instruction.id)
+    return found
+
+
+class _Readers:
+    """The instructions that have yet to read each buffer. The last of them frees it."""
+
+    def __init__(self, usage: Usage) -> None:
+        self._reads = usage.reads
+        self._left: dict[Buffer, set[int]] = collections.defaultdict(set)
         for this, buffers in usage.reads.items():
             for buffer in buffers:
-                self.readers[buffer].add(this)
+                self._left[buffer].add(this)
+
+    def bytes_freed_by(self, this: int) -> int:
+        return sum(x.device_bytes for x in self._reads[this] if len(self._left[x]) == 1)
+
+    def remove(self, this: int) -> list[int]:
+        """Notes that it has run. Returns those that this leaves as a buffer's last reader."""
+        now_last = []
+        for buffer in self._reads[this]:
+            self._left[buffer].remove(this)
+            if len(self._left[buffer]) == 1:
+                now_last += self._left[buffer]
+        return now_last
+
+
+class _UrgentFirst:
+    """The policy for one stretch. It keeps XLA's order for all but the urgent."""
+
+    def __init__(
+        self, stretch: Sequence[Message], usage: Usage, readers: _Readers, slow: set[int]
+    ) -> None:
+        self.usage, self.readers, self.slow = usage, readers, slow
+        self.place = {i.id: at for at, i in enumerate(stretch)}
+        self.copy_ends = {i.operand_ids[0]: i.id for i in stretch if i.opcode == "copy-done"}
+        self.ready: set[int] = set()
+        self.queue: list[tuple[int, int, int]] = []
+        """Rank, place and id. One that becomes urgent is entered again, ahead of its old entry."""
         self.exposed: set[int] = set()
         """The ends of copies that no slow work has run beside yet."""
 
-    def run(self, order: Sequence[int]) -> list[int]:
-        stretches = itertools.groupby(order, self._is_passable)
-        return [x for free, stretch in stretches for x in self._sorted(list(stretch), free)]
+    def offer(self, this: int) -> None:
+        self.ready.add(this)
+        self._enqueue(this)
 
-    def _is_passable(self, this: int) -> bool:
-        opcode = self.instructions[this].opcode
-        return opcode in _PASSABLE or (opcode == "custom-call" and this in self.slow)
+    def pick(self) -> int:
+        _, _, this = heapq.heappop(self.queue)
+        while this not in self.ready:  # The old entry of one that has run.
+            _, _, this = heapq.heappop(self.queue)
+        self.ready.remove(this)
 
-    def _sorted(self, stretch: list[int], free: bool) -> Iterator[int]:
-        place = {this: at for at, this in enumerate(stretch)}
-        waiting = {x: place.keys() & editing.sources(self.instructions[x]) for x in stretch}
-        followers = collections.defaultdict(list)
-        for this, earlier in waiting.items():
-            for source in earlier:
-                followers[source].append(this)
-        ready: list[tuple[int, int, int]] = []
-        affected = stretch
-        while waiting:
-            for x in affected:
-                if x in waiting and not waiting[x]:
-                    heapq.heappush(ready, (self._rank(x) if free else 0, place[x], x))
-            this, affected = heapq.heappop(ready)[-1], []
-            if waiting.pop(this, None) is not None:
-                yield this
-                for follower in followers[this]:
-                    waiting[follower].remove(this)
-                affected = followers[this] + self._ran(this, followers[this])
-
-    def _ran(self, this: int, followers: Sequence[int]) -> list[int]:
-        """Returns what may have become urgent."""
-        affected = []
-        if self.instructions[this].opcode == "copy-start":
-            self.exposed.update(followers)
+        maybe_urgent = self.readers.remove(this)
+        if this in self.copy_ends:
+            self.exposed.add(self.copy_ends[this])
         elif this in self.slow:
-            affected, self.exposed = list(self.exposed), set()
-        for buffer in self.usage.reads[this]:
-            self.readers[buffer].remove(this)
-            affected += self.readers[buffer] if len(self.readers[buffer]) == 1 else ()
-        return affected
+            maybe_urgent += self.exposed
+            self.exposed.clear()
+        for other in self.ready.intersection(maybe_urgent):
+            self._enqueue(other)
+        return this
 
-    def _rank(self, this: int) -> int:
-        """Quick urgent work goes first, so that a copy starts before the next matmul."""
-        return int(this in self.slow) if self._is_urgent(this) else 2
+    def _enqueue(self, this: int) -> None:
+        rank = _NOT_URGENT
+        if self._is_urgent(this):
+            rank = _URGENT_AND_SLOW if this in self.slow else _URGENT_AND_QUICK
+        heapq.heappush(self.queue, (rank, self.place[this], this))
 
     def _is_urgent(self, this: int) -> bool:
         """True of slow work that saves memory, and of other work that costs none."""
-        reads = self.usage.reads[this]
-        freed = sum(x.device_bytes for x in reads if len(self.readers[x]) == 1)
-        made = sum(x.device_bytes for x in self.usage.makes[this])
-        match self.instructions[this].opcode:
+        instruction = self.usage.instructions[this]
+        freed, made = self.readers.bytes_freed_by(this), self._bytes_made_by(this)
+        match instruction.opcode:
             case "conditional":  # What its branches hold is not counted.
                 return False
-            case "copy-done":
-                source = self.usage.makes[self.instructions[this].operand_ids[0]]
-                return this not in self.exposed and not any(x.device_bytes for x in source)
+            case "copy-done":  # Only the end of a copy to the host frees anything.
+                is_fetch = self._bytes_made_by(instruction.operand_ids[0]) > 0
+                return not is_fetch and this not in self.exposed
             case "copy-start":
                 return made < _NEGLIGIBLE_BYTES
         return freed > made if this in self.slow else made - freed < _NEGLIGIBLE_BYTES
+
+    def _bytes_made_by(self, this: int) -> int:
+        return sum(x.device_bytes for x in self.usage.makes[this])

@@ -3,12 +3,18 @@
 The thread that launches kernels blocks at the end of a transfer, so only work between its start
 and its end overlaps it. XLA's scheduler leaves about one matmul there. Barriers in the program
 bound how many transfers are in flight; this only follows them. See `test_every_matmul_of_a_layer`.
+
+    a = dot(x, w)                     start = copy-start(marked)
+    start = copy-start(marked)        a = dot(x, w)
+    done = copy-done(start)     ->    b = dot(a, w)
+    b = dot(a, w)                     done = copy-done(start)
 """
 
+import heapq
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from offload_opt._hlo import editing, proto
+from offload_opt._hlo import editing, proto, scheduler
 from offload_opt._hlo.device import hazards
 from offload_opt._hlo.device.storage import Storage
 from offload_opt._hlo.proto import Message
@@ -32,7 +38,7 @@ def give_fetches_buffers(module: Message) -> bool:
             if is_marked and _is_device_array(done.shape) and not is_in_place:
                 _copy_result(done, computation, order)
                 changed = True
-        proto.sort(computation)
+        editing.sort(computation)
     return changed
 
 
@@ -54,23 +60,29 @@ def _copy_result(done: Message, computation: Message, order: Message) -> None:
 
 def reorder(module: Message) -> bool:
     """Edits `module`, and says whether it changed."""
-    sequences, changed = editing.sequences(module), False
-    computations = {c.id: c for c in module.computations}
-    for computation in module.computations:
-        instructions = {i.id: i for i in computation.instructions}
-        if computation.id not in sequences:
-            continue
-        order = list(sequences[computation.id])
-        ranks = {x: _rank(instructions[x], instructions, computations) for x in order}
-        starts = sorted((x for x in order if ranks[x] is not None), key=lambda x: ranks[x] or 0)
+    computations, changed = {c.id: c for c in module.computations}, False
+    for computation, order in editing.device_schedules(module):
+        starts = _marked_starts(computation, order, computations)
         if starts:
-            slow = {x for x in order if editing.is_slow(instructions[x], computations)}
-            sequences[computation.id][:] = _Scheduler(instructions, order, starts, slow).run()
+            policy = _EarlyStartsLateEnds(computation, list(order), starts, computations)
+            order[:] = scheduler.schedule(computation.instructions, policy)
             changed = True
     if changed:
-        for this, sequence in sequences.items():
+        for this, sequence in editing.sequences(module).items():
             _forbid_recomputation(computations[this], sequence)
     return changed
+
+
+def _marked_starts(
+    computation: Message, order: Sequence[int], computations: Mapping[int, Message]
+) -> list[int]:
+    """The starts of marked transfers: by rank, and within a rank in XLA's order."""
+    instructions = {i.id: i for i in computation.instructions}
+    ranks = {}
+    for this in order:
+        if (rank := _rank(instructions[this], instructions, computations)) is not None:
+            ranks[this] = rank
+    return sorted(ranks, key=ranks.__getitem__)
 
 
 def _forbid_recomputation(computation: Message, sequence: Sequence[int]) -> None:
@@ -86,7 +98,7 @@ def _forbid_recomputation(computation: Message, sequence: Sequence[int]) -> None
     for earlier, later in itertools.pairwise(kernels):
         if earlier.id not in later.control_predecessor_ids:
             later.control_predecessor_ids.append(earlier.id)
-    proto.sort(computation)
+    editing.sort(computation)
 
 
 def _rank(
@@ -95,96 +107,122 @@ def _rank(
     """None unless this starts a marked transfer."""
     if start.opcode not in ("async-start", "copy-start"):
         return None
-    marked = [start, *editing.host_code(start, computations)]
+    # A host call has the mark itself, or in its code. A copy has it on a barrier before it.
+    bearers = [start, *editing.host_code(start, computations)]
     for operand in map(instructions.__getitem__, start.operand_ids):
         while operand.opcode in ("bitcast", "copy"):
             operand = instructions[operand.operand_ids[0]]
-        marked += [operand] * (operand.opcode == "opt-barrier")
-    ranks = (proto.mark_of(instruction, proto.OVERLAP_MARK) for instruction in marked)
-    return next((int(rank) for rank in ranks if rank), None)
+        if operand.opcode == "opt-barrier":
+            bearers.append(operand)
+    for bearer in bearers:
+        if rank := proto.mark_of(bearer, proto.OVERLAP_MARK):
+            return int(rank)
+    return None
 
 
-class _Scheduler:
-    """Keeps XLA's order for all else, which it chose to save memory."""
+class _EarlyStartsLateEnds:
+    """The policy. It keeps XLA's order for all but the transfers, since that order saves memory.
+
+    A transfer is waiting until it starts, and then running. Its end is put off until nothing else
+    is ready, or until it holds up another transfer and has had its share of the slow work.
+    """
 
     def __init__(
         self,
-        instructions: Mapping[int, Message],
+        computation: Message,
         order: Sequence[int],
         starts: Sequence[int],
-        slow: set[int],
+        computations: Mapping[int, Message],
     ) -> None:
-        self.instructions, self.order, self.slow = instructions, order, slow
+        self.instructions = {i.id: i for i in computation.instructions}
         self.place = {this: at for at, this in enumerate(order)}
-        done = {i.operand_ids[0]: i.id for i in instructions.values() if i.opcode.endswith("-done")}
-        self.done = {start: done[start] for start in starts}
-        self.needs = {
-            x: editing.upstream(editing.sources(instructions[x]), instructions) for x in starts
-        }
-        self.slow_loops = {x for x in slow if instructions[x].opcode == "while"}
+        self.slow = {x for x in order if editing.is_slow(self.instructions[x], computations)}
+        self.loops = {x for x in order if self.instructions[x].opcode == "while"}
+
+        all_ends = editing.ends(computation)
+        self.end_of = {start: all_ends[start] for start in starts}
+        self.ends = set(self.end_of.values())
+        self.needs: dict[int, set[int]] = {}
+        """What must still run before each start. `_start_what_is_near` brings it up to date."""
+        for start in starts:
+            self.needs[start] = editing.upstream([start], self.instructions) - {start}
+
         self.waiting = list(starts)
         self.running: list[int] = []
-        self.result: dict[int, None] = {}
+        self.picked: set[int] = set()
+        self.other_work: list[tuple[int, int]] = []
+        """A heap of what was offered and is no marked transfer, by its place in XLA's order."""
+        self.picks = self._decide()
 
-    def run(self) -> list[int]:
-        ends = set(self.done.values())
-        rest = [x for x in self.order if x not in self.done and x not in ends]
-        while rest or self.running or self.waiting:
-            self._start_what_is_near(ends)
-            rest = [x for x in rest if x not in self.result]
-            ready = next((x for x in rest if self._is_ready(x)), None)
+    def offer(self, this: int) -> None:
+        if this not in self.end_of and this not in self.ends:
+            heapq.heappush(self.other_work, (self.place[this], this))
+
+    def pick(self) -> int:
+        this = next(self.picks)
+        self.picked.add(this)
+        if this in self.end_of:
+            self.waiting.remove(this)
+            self.running.append(this)
+        return this
+
+    def _decide(self) -> Iterator[int]:
+        """Yields the picks. One decision can make several, such as a start and all it needs."""
+        while True:
+            yield from self._start_what_is_near()
+            work = self._next_work()
             blocking = next(filter(self._blocks_a_start, self.running), None)
-            if self.running and (ready is None or (blocking is not None and self._is_overdue())):
-                ending = self.running[0] if blocking is None else blocking
-                self.running.remove(ending)
-                self._add(self.done[ending])
-            elif ready is not None:
-                if self.instructions[ready].opcode == "while":
-                    self._start_before_a_loop(ends)
-                self.result[ready] = None
-            elif self.waiting:
-                self._add(self.waiting[0])
-        return list(self.result)
+            if blocking is not None and (work is None or self._is_overdue()):
+                yield from self._end(blocking)
+            elif work is not None:
+                if work in self.loops:
+                    yield from self._start_before_a_loop()
+                yield work
+            elif self.running:
+                yield from self._end(self.running[0])
+            else:
+                yield from self._with_needs(self.waiting[0])
 
-    def _is_ready(self, this: int) -> bool:
-        return all(x in self.result for x in editing.sources(self.instructions[this]))
+    def _next_work(self) -> int | None:
+        while self.other_work:
+            _, this = self.other_work[0]
+            if this not in self.picked:
+                return this
+            heapq.heappop(self.other_work)
+        return None
 
-    def _start_what_is_near(self, ends: set[int]) -> None:
-        """Starts each transfer that needs no slow work, and the end of no other."""
+    def _start_what_is_near(self) -> Iterator[int]:
+        """Starts each transfer that needs no slow work, and the start or end of no other."""
         for start in list(self.waiting):
-            needs = self.needs[start]
-            needs.difference_update([x for x in needs if x in self.result])
-            if (
-                needs.isdisjoint(self.slow)
-                and needs.isdisjoint(ends)
-                and needs.isdisjoint(self.waiting)
-            ):
-                self._add(start)
+            needs = self.needs[start] = self.needs[start] - self.picked
+            if all(needs.isdisjoint(far) for far in (self.slow, self.ends, self.waiting)):
+                yield from self._with_needs(start)
 
-    def _start_before_a_loop(self, ends: set[int]) -> None:
+    def _start_before_a_loop(self) -> Iterator[int]:
         """A loop hides any transfer, so each that can start first does, whatever work it needs."""
         for start in list(self.waiting):
-            needs = self.needs[start] - self.result.keys()
-            if needs.isdisjoint(ends) and self.slow_loops.isdisjoint(needs):
-                self._add(start)
+            needs = self.needs[start] - self.picked
+            if needs.isdisjoint(self.ends) and needs.isdisjoint(self.loops):
+                yield from self._with_needs(start)
 
-    def _add(self, this: int) -> None:
-        """Schedules `this`, with whatever it still needs."""
-        if this in self.result:
-            return
-        missing = editing.upstream([this], self.instructions) - self.result.keys()
-        for x in sorted(missing, key=self.place.__getitem__):
-            self.result[x] = None
-            if x in self.done:
-                self.waiting.remove(x)
-                self.running.append(x)
+    def _end(self, start: int) -> Iterator[int]:
+        self.running.remove(start)
+        yield from self._with_needs(self.end_of[start])
+
+    def _with_needs(self, this: int) -> list[int]:
+        """Whatever has not run of `this` and all that it needs, in XLA's order."""
+        missing = editing.upstream([this], self.instructions) - self.picked
+        return sorted(missing, key=self.place.__getitem__)
 
     def _blocks_a_start(self, running: int) -> bool:
-        blocked = (self.needs[x] for x in self.waiting if self.done[running] in self.needs[x])
-        return any(needs.isdisjoint(self.slow) for needs in blocked)
+        """Whether a transfer waits for the end of this one, and for no slow work."""
+        for start in self.waiting:
+            needs = self.needs[start]
+            if self.end_of[running] in needs and needs.isdisjoint(self.slow):
+                return True
+        return False
 
     def _is_overdue(self) -> bool:
         """Whether the next transfer to end has had its share of the slow work."""
-        ended = sum(x in self.result for x in self.done.values())
-        passed = sum(x in self.result for x in self.slow)
-        return passed * len(self.done) >= (ended + 1) * len(self.slow)
+        ended, passed = len(self.ends & self.picked), len(self.slow & self.picked)
+        return passed * len(self.ends) >= (ended + 1) * len(self.slow)

@@ -4,7 +4,7 @@ XLA rebuilds the signature of a returned module from its entry's parameters and 
 do not say which arrays are in host memory, so these functions write the signature into them.
 """
 
-from offload_opt._hlo import proto
+from offload_opt._hlo import editing, proto
 from offload_opt._hlo.proto import Message
 
 
@@ -34,4 +34,4 @@ def keep_parameters(module: Message) -> None:
         )
         parameter.id = barrier.operand_ids[0]
         parameter.shape.CopyFrom(declared)
-    proto.sort(main)
+    editing.sort(main)

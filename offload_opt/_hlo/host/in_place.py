@@ -8,7 +8,7 @@ import collections
 import re
 from collections.abc import Container, Iterator
 
-from offload_opt._hlo import proto
+from offload_opt._hlo import editing, proto
 from offload_opt._hlo.proto import Message
 
 _PAIR = re.compile(r"\.result_(\d+)_over_(\d+)")
@@ -89,7 +89,7 @@ def apply(module: Message, loops: Container[int]) -> None:
                 operand_ids=[made.id],
                 control_predecessor_ids=work,
             ).id
-    proto.sort(main)
+    editing.sort(main)
 
 
 def _tuple_root(main: Message, ids: Iterator[int]) -> Message:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from offload_opt._hlo import proto
+from offload_opt._hlo import editing, proto
 from offload_opt._hlo.proto import Message
 
 _ELEMENTWISE_NAMES = """
@@ -41,7 +41,7 @@ def merge(module: Message) -> set[int]:
             merged = computation.instructions.add(id=next(ids))
             found.add(merged.id)
             _join(group, [loop for loop in group if loop.id in needed], bodies, merged)
-        proto.sort(computation, {loop.id for loop in loops.values()} - needed)
+        editing.sort(computation, {loop.id for loop in loops.values()} - needed)
     module.computations.sort(key=lambda computation: computation.id in emptied)
     del module.computations[len(module.computations) - len(emptied) :]
     return found
