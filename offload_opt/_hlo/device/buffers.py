@@ -3,9 +3,15 @@
 This must come before XLA's copy insertion, which protects an operand that something else still
 reads. Results are recognized by `MoveToDevice` and `MoveToHost`. XLA removes those before it
 inserts copies, so nothing matches in a module where sharing would come too late.
+
+    new, update = host_call(old, gradient)          new, update = host_call(old, gradient)
+    state = overwrite(MoveToHost(new), old)   ->        # new over old, update over gradient
+    step = MoveToDevice(update)                     state = opt-barrier(MoveToHost(new))
+                                                    step = MoveToDevice(update)
 """
 
 import collections
+from typing import NamedTuple
 
 from offload_opt._hlo import proto
 from offload_opt._hlo.device.residence import Residence
@@ -18,12 +24,13 @@ def share(module: Message) -> bool:
     if not starts:
         return False
     residence = Residence(module)
-    changed = [_share_gradients(start, residence) for start in starts] + [
-        _share_state(loop, residence)
-        for loop in residence.instructions.values()
-        if loop.opcode == "while" and proto.is_marked(loop, proto.OVERWRITE_MARK)
-    ]
-    return any(changed)
+    changed = False
+    for start in starts:
+        changed |= _share_gradients(start, residence)
+    for loop in residence.instructions.values():
+        if loop.opcode == "while" and proto.is_marked(loop, proto.OVERWRITE_MARK):
+            changed |= _share_state(loop, residence)
+    return changed
 
 
 def _pair(start: Message, result: int, operand: int) -> None:
@@ -41,45 +48,73 @@ def _share_gradients(start: Message, residence: Residence) -> bool:
             offered[operand.shape.SerializeToString()].append(position)
     if not offered or start.output_operand_aliasing:
         return False
-    results = {
-        result.tuple_index: result.shape.SerializeToString()
-        for done in residence.users[start.id]
-        for result in residence.users[done.id]
-        if result.opcode == "get-tuple-element"
-        and any(x.custom_call_target == "MoveToDevice" for x in residence.users[result.id])
-    }
-    for number, shape in results.items():
-        if offered[shape]:
-            _pair(start, number, offered[shape].pop())
+    for number, result in _device_results(start, residence).items():
+        if same_shape := offered[result.shape.SerializeToString()]:
+            _pair(start, number, same_shape.pop())
     return bool(start.output_operand_aliasing)
+
+
+def _device_results(start: Message, residence: Residence) -> dict[int, Message]:
+    """The results of a host call that move to the device, by number."""
+    found = {}
+    for done in residence.users[start.id]:
+        for result in residence.users[done.id]:
+            targets = {x.custom_call_target for x in residence.users[result.id]}
+            if result.opcode == "get-tuple-element" and "MoveToDevice" in targets:
+                found[result.tuple_index] = result
+    return found
+
+
+class _Overwrite(NamedTuple):
+    """One array that the loop of `hints.overwrite` copies over another."""
+
+    old: Message
+    new: Message
+    reader: Message
+    """Takes it out of the loop's result."""
 
 
 def _share_state(loop: Message, residence: Residence) -> bool:
     """Replaces the loop of `hints.overwrite`, which copies a call's results over the old state."""
-    carry, readers = residence.operand(loop), residence.users[loop.id]
-    if carry.opcode != "tuple" or {x.opcode for x in readers} != {"get-tuple-element"}:
-        return False
-    written = residence.instructions[residence.computations[loop.called_computation_ids[0]].root_id]
-    slots = [residence.operand(written, reader.tuple_index) for reader in readers]
-    if any(slot.opcode != "get-tuple-element" for slot in slots):
-        return False
-    olds, news = ([residence.operand(carry, x.tuple_index) for x in xs] for xs in (readers, slots))
-    start = _only_source(news, residence)
+    overwrites = _overwrites(loop, residence)
+    start = _only_source([x.new for x in overwrites], residence) if overwrites else None
     if start is None:
         return False
     positions = {operand: at for at, operand in enumerate(start.operand_ids)}
     taken = {pair.operand_index for pair in start.output_operand_aliasing}
-    free = {positions[old.id] for old in olds if old.id in positions} - taken
-    if not (
-        len(free) == len(olds) == len({new.id for new in news})
-        and all(map(residence.begins_on_host, olds))
-        and all(map(residence.ends_on_host, readers))
-    ):
+    for old, _, reader in overwrites:
+        is_free_operand = old.id in positions and positions[old.id] not in taken
+        stays_on_host = residence.begins_on_host(old) and residence.ends_on_host(reader)
+        if not (is_free_operand and stays_on_host):
+            return False
+    olds, news = {x.old.id for x in overwrites}, {x.new.id for x in overwrites}
+    if not len(olds) == len(news) == len(overwrites):  # A buffer can be in only one pair.
         return False
-    for reader, old, new in zip(readers, olds, news, strict=True):
+
+    for old, new, reader in overwrites:
         _pair(start, residence.operand(new).tuple_index, positions[old.id])
-        reader.opcode, reader.tuple_index, reader.operand_ids[:] = "opt-barrier", 0, [new.id]
+        # This leaves the loop with no reader, so XLA removes it.
+        reader.opcode = "opt-barrier"
+        reader.operand_ids[:] = [new.id]
+        reader.ClearField("tuple_index")
     return True
+
+
+def _overwrites(loop: Message, residence: Residence) -> list[_Overwrite]:
+    """Empty unless all that is read from the loop is a copy of another part of its carry."""
+    carry, readers = residence.operand(loop), residence.users[loop.id]
+    if carry.opcode != "tuple" or any(x.opcode != "get-tuple-element" for x in readers):
+        return []
+    next_carry = residence.root(loop.called_computation_ids[0])
+    found = []
+    for reader in readers:
+        copied = residence.operand(next_carry, reader.tuple_index)
+        if copied.opcode != "get-tuple-element":
+            return []
+        old = residence.operand(carry, reader.tuple_index)
+        new = residence.operand(carry, copied.tuple_index)
+        found.append(_Overwrite(old, new, reader))
+    return found
 
 
 def _only_source(moves: list[Message], residence: Residence) -> Message | None:
@@ -91,9 +126,12 @@ def _only_source(moves: list[Message], residence: Residence) -> Message | None:
         result = residence.operand(move)
         if result.opcode != "get-tuple-element":
             return None
-        copies = residence.elements[result.operand_ids[0], result.tuple_index]
-        if {len(copies), len(residence.users[result.id]), len(residence.users[move.id])} != {1}:
+        duplicates = residence.elements[result.operand_ids[0], result.tuple_index]
+        readers = (duplicates, residence.users[result.id], residence.users[move.id])
+        if any(len(x) != 1 for x in readers):
             return None
         dones.add(result.operand_ids[0])
+    if len(dones) != 1:
+        return None
     done = residence.instructions[dones.pop()]
-    return residence.operand(done) if done.opcode == "async-done" and not dones else None
+    return residence.operand(done) if done.opcode == "async-done" else None

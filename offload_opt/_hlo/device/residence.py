@@ -1,6 +1,10 @@
 """Predicts which values of a GPU program XLA will leave in host memory.
 
 It decides that later, by following each value as this does. Anything unfamiliar counts as no.
+
+    state = parameter(0)            # begins on the host, if the signature says so
+    doubled = add(state, state)     # does not, and so `state` does not end there
+    ROOT new = MoveToHost(doubled)  # begins there, and ends there if the signature says so
 """
 
 import collections
@@ -13,6 +17,8 @@ Index = tuple[int, ...]
 
 
 class Residence:
+    """Follows values through a module that has no memory spaces in its shapes yet."""
+
     def __init__(self, module: Message) -> None:
         self.signature, self.entry = module.host_program_shape, module.entry_computation_id
         self.computations = {c.id: c for c in module.computations}
@@ -37,6 +43,9 @@ class Residence:
     def operand(self, instruction: Message, position: int = 0) -> Message:
         return self.instructions[instruction.operand_ids[position]]
 
+    def root(self, computation_id: int) -> Message:
+        return self.instructions[self.computations[computation_id].root_id]
+
     def begins_on_host(self, value: Message, index: Index = ()) -> bool:
         """Whether this element of `value` is a host argument, or was moved to the host."""
         match value.opcode:
@@ -51,24 +60,27 @@ class Residence:
             case "while" if self._fills_in(value, index):
                 return self.begins_on_host(self.operand(value), index)
             case "conditional":
-                roots = (self.computations[c].root_id for c in value.called_computation_ids)
-                return all(self.begins_on_host(self.instructions[x], index) for x in roots)
+                roots = map(self.root, value.called_computation_ids)
+                return all(self.begins_on_host(root, index) for root in roots)
             case "parameter" if self.parent[value.id].id == self.entry:
                 return proto.is_on_host(self.signature.parameters[value.parameter_number], index)
-            case "parameter" if self._loop_of(value):
-                return self.begins_on_host(self.operand(self._loop_of(value)), index)
+            case "parameter" if loop := self._loop_of(value):
+                return self.begins_on_host(self.operand(loop), index)
             case "parameter":
-                branch = self.parent[value.id].id
-                return all(
-                    caller.opcode == "conditional"
-                    and all(
-                        self.begins_on_host(self.operand(caller, 1 + number), index)
-                        for number, callee in enumerate(caller.called_computation_ids)
-                        if callee == branch
-                    )
-                    for caller in self.callers[branch]
-                )
+                return self._is_given_host_array(self.parent[value.id].id, index)
         return value.custom_call_target == "MoveToHost"
+
+    def _is_given_host_array(self, branch: int, index: Index) -> bool:
+        """Whether only conditionals call this computation, each with a host array at `index`."""
+        for caller in self.callers[branch]:
+            if caller.opcode != "conditional":
+                return False
+            # The first operand chooses the branch, and each of the others is for one branch.
+            for position, callee in enumerate(caller.called_computation_ids, start=1):
+                given = self.operand(caller, position)
+                if callee == branch and not self.begins_on_host(given, index):
+                    return False
+        return True
 
     def _loop_of(self, value: Message) -> Message:
         """The loop in whose body `value` is, or None. JAX keeps a carry in one memory."""
@@ -83,7 +95,7 @@ class Residence:
 
     def _fills_in(self, loop: Message, index: Index) -> bool:
         """Whether each turn only writes a slice from the device into this part of the carry."""
-        root = self.instructions[self.computations[loop.called_computation_ids[0]].root_id]
+        root = self.root(loop.called_computation_ids[0])
         if root.opcode != "tuple" or len(index) != 1:
             return False
         write = self.operand(root, index[0])
@@ -91,7 +103,8 @@ class Residence:
             return False
         whole = self.operand(write)
         return (
-            (whole.opcode, whole.tuple_index) == ("get-tuple-element", index[0])
+            whole.opcode == "get-tuple-element"
+            and whole.tuple_index == index[0]
             and self.operand(whole).opcode == "parameter"
             and self.operand(write, 1).custom_call_target == "MoveToHost"
         )
@@ -101,15 +114,19 @@ class Residence:
         return set(self._ends(value, ())) == {True}
 
     def _ends(self, value: Message, index: Index) -> Iterator[bool]:
+        """For each place where this element of `value` ends up, whether that is the host."""
         parent = self.parent[value.id]
         if value.id == parent.root_id and parent.id == self.entry:
             yield proto.is_on_host(self.signature.result, index)
         elif value.id == parent.root_id:
             for caller in self.callers[parent.id]:
-                passes_on = caller.opcode == "conditional" or self._loop_of(value)
-                yield from self._ends(caller, index) if passes_on else [False]
-        for element in self.elements[value.id, index[0]] if index else ():
-            yield from self._ends(element, index[1:])
+                if caller.opcode == "conditional" or self._loop_of(value):
+                    yield from self._ends(caller, index)
+                else:
+                    yield False
+        if index:
+            for element in self.elements[value.id, index[0]]:
+                yield from self._ends(element, index[1:])
         for user, position in self.uses[value.id]:
             if user.opcode == "tuple":
                 yield from self._ends(user, (position, *index))

@@ -4,6 +4,9 @@ A JAX program cannot ask for that: XLA keeps a call's result in host memory only
 reads it. So the program has the call return each new slice, which goes to the device and is then
 written back. That is right without this rewrite, but crosses the link twice more.
 
+    slice = host_call(whole, i)
+    new = dynamic-update-slice(whole, slice, i)   ->   new = host_call(whole, i)  # over `whole`
+
 It runs on the scheduled program, after `hazards.pin` has made each write wait for the readers of
 the old array. So a write may move into the call if all that it waits for can come first.
 """
@@ -21,33 +24,38 @@ _COPYABLE = loops.ELEMENTWISE | {"bitcast", "constant", "dynamic-update-slice", 
 def move_into_calls(module: Message) -> bool:
     """Edits `module`, and says whether it changed."""
     computations = {c.id: c for c in module.computations}
-    sequences = editing.sequences(module)
-    everything = [i for c in module.computations for i in c.instructions]
-    callers = collections.Counter(c for i in everything for c in i.called_computation_ids)
+    sequences, callers = editing.sequences(module), editing.caller_counts(module)
     changed = False
-    for computation in module.computations:
+    for computation, order in editing.device_schedules(module):
         dropped, is_edited = list[int](), False
-        for start in [i for i in computation.instructions if i.opcode == "async-start"]:
+        for start in _calls_with_slices(computation, computations):
             wrapper = computations[start.called_computation_ids[0]]
-            steps = editing.host_code(start, computations)
-            if not (steps and any(proto.is_marked(i, proto.SLICES_MARK) for i in (start, *steps))):
-                continue
             code = computations[proto.root(wrapper).called_computation_ids[0]]
-            if not callers[wrapper.id] == callers[code.id] == 1:
+            if callers[wrapper.id] > 1 or callers[code.id] > 1:  # The edit would reach other calls.
                 continue
             if not proto.root(code).shape.tuple_shapes:
-                _return_a_tuple(computation, start, wrapper, code, sequences[computation.id])
+                _return_a_tuple(computation, start, wrapper, code, order)
                 is_edited = True
             if proto.root(code).opcode == "tuple":
                 dropped += _Call(computation, start, wrapper, code, computations).take_writes()
                 for edited in (wrapper, code):
                     editing.settle(edited, sequences.get(edited.id))
         if dropped or is_edited:
-            editing.settle(computation, sequences[computation.id], dropped)
+            editing.settle(computation, order, dropped)
             changed = True
     if changed:
         editing.drop_unused_computations(module)
     return changed
+
+
+def _calls_with_slices(computation: Message, computations: Mapping[int, Message]) -> list[Message]:
+    """The starts of the host calls that are marked as returning slices."""
+    found = []
+    for start in computation.instructions:
+        steps = editing.host_code(start, computations) if start.opcode == "async-start" else ()
+        if steps and any(proto.is_marked(i, proto.SLICES_MARK) for i in (start, *steps)):
+            found.append(start)
+    return found
 
 
 def _return_a_tuple(
@@ -55,26 +63,54 @@ def _return_a_tuple(
 ) -> None:
     """Gives a call with one result, such as an accumulator's, the form that the others have."""
     old = proto.root(code)
-    shape = type(old.shape)(element_type=proto.TUPLE, tuple_shapes=[old.shape])
     code.root_id = next(proto.unused_ids(code))
-    name = f"results.{code.root_id}"
     code.instructions.add(
-        name=name, id=code.root_id, opcode="tuple", shape=shape, operand_ids=[old.id]
+        name=f"results.{code.root_id}",
+        id=code.root_id,
+        opcode="tuple",
+        shape=_tuple_of(old.shape),
+        operand_ids=[old.id],
     )
+    # The old end keeps its readers, and becomes the first element of a new end.
     (result,) = editing.users(around.instructions)[start.id]
     done = editing.append(around, result, proto.unused_ids(around), [start.id])
     done.control_predecessor_ids[:] = result.control_predecessor_ids
-    for results in (proto.root(wrapper).shape, start.shape.tuple_shapes[1], done.shape):
-        results.CopyFrom(type(shape)(element_type=proto.TUPLE, tuple_shapes=[results]))
+    _turn_into_element(result, done, 0)
+    sequence.insert(list(sequence).index(result.id), done.id)
+    for shape in _result_shapes(start, wrapper, done):
+        shape.CopyFrom(_tuple_of(shape))
     for pair in start.output_operand_aliasing:
         pair.output_shape_index.append(0)
-    element = type(result)(name=result.name, id=result.id, shape=result.shape)
-    element.opcode, element.operand_ids[:] = "get-tuple-element", [done.id]
-    result.CopyFrom(element)
-    sequence.insert(list(sequence).index(result.id), done.id)
+
+
+def _tuple_of(shape: Message) -> Message:
+    return type(shape)(element_type=proto.TUPLE, tuple_shapes=[shape])
+
+
+def _result_shapes(start: Message, wrapper: Message, done: Message) -> list[Message]:
+    """The places outside its host code where a call states the shape of its results."""
+    return [proto.root(wrapper).shape, start.shape.tuple_shapes[1], done.shape]
+
+
+def _turn_into_element(instruction: Message, done: Message, number: int) -> None:
+    """Makes it read one result of a call. It keeps its id, and so its readers."""
+    element = type(instruction)(
+        name=instruction.name,
+        id=instruction.id,
+        shape=instruction.shape,
+        opcode="get-tuple-element",
+        tuple_index=number,
+        operand_ids=[done.id],
+    )
+    instruction.CopyFrom(element)
 
 
 class _Call:
+    """One host call. A path is what lies between one of its results and that slice's write:
+
+    done -> [get-tuple-element -> any bitcasts -> the write's start] -> the write's end
+    """
+
     def __init__(
         self,
         around: Message,
@@ -92,71 +128,88 @@ class _Call:
     def take_writes(self) -> list[int]:
         """Returns the instructions that are no longer needed."""
         results = self.users[self.done.id]
-        readers = collections.Counter(x.tuple_index for x in results)
-        if {x.opcode for x in results} != {"get-tuple-element"}:
+        if any(x.opcode != "get-tuple-element" for x in results):
             return []
-        paths = (self._path_to_write(x) for x in results if readers[x.tuple_index] == 1)
-        return [this for path in filter(None, paths) for this in self._take(path)]
+        readers = collections.Counter(x.tuple_index for x in results)
+        dropped = []
+        for result in results:
+            path = self._path_to_write(result) if readers[result.tuple_index] == 1 else None
+            if path and self._is_plain_write(path) and self._can_move(path):
+                self._move(path)
+                dropped += [x.id for x in path]
+        return dropped
 
     def _path_to_write(self, result: Message) -> list[Message] | None:
-        """From a result, through any bitcast, to the start of the copy that alone reads it."""
+        """None if the slice has another reader, which would still need it on the device."""
         path = [result]
-        while len(self.users[path[-1].id]) == 1 and path[-1].opcode != "async-start":
-            path += self.users[path[-1].id]
-            if path[-1].opcode not in ("bitcast", "async-start"):
+        while path[-1].opcode != "async-start":
+            readers = self.users[path[-1].id]
+            if len(readers) != 1 or readers[0].opcode not in ("bitcast", "async-start"):
                 return None
-        write = path[-1]
-        if write.opcode != "async-start" or not proto.is_on_host(write.shape, (0, 0)):
-            return None
+            path.append(readers[0])
+        return path
+
+    def _is_plain_write(self, path: Sequence[Message]) -> bool:
+        """Whether it writes into its first operand, a host array, by steps that host code has."""
+        *leading, write = path
+        if not proto.is_on_host(write.shape, (0, 0)):
+            return False
         body = editing.async_body(write, self.computations)
-        steps = {step.id: step for step in body.instructions}
-        root = steps[body.root_id]
-        is_plain = root.opcode == "dynamic-update-slice" and all(
-            step.opcode in _COPYABLE and loops.is_row_major(step.shape) for step in steps.values()
+        root = proto.root(body)
+        return (
+            root.opcode == "dynamic-update-slice"
+            and root.operand_ids[0] == editing.parameters(body)[0].id
+            and all(step.opcode in _COPYABLE for step in body.instructions)
+            # A bitcast becomes a reshape, which is the same only in this layout.
+            and all(loops.is_row_major(x.shape) for x in (*leading, *body.instructions))
         )
-        in_place = is_plain and steps[root.operand_ids[0]] == editing.parameters(body)[0]
-        return path if in_place and all(loops.is_row_major(x.shape) for x in path[:-1]) else None
 
-    def _take(self, path: Sequence[Message]) -> list[int]:
-        start, done, write, number = self.start, self.done, path[-1], path[0].tuple_index
-        gone = [x.id for x in path]
-        own = {start.id, done.id, *gone}
-        ordered = {x for i in (done, *path) for x in i.control_predecessor_ids} - own
-        earlier = ordered | set(write.operand_ids) - own
-        taken = {start.operand_ids[pair.operand_index] for pair in start.output_operand_aliasing}
-        if (
-            start.id in editing.upstream(earlier, self.instructions)
-            or write.operand_ids[0] in taken
-        ):
-            return []
-        start.control_predecessor_ids.extend(ordered - set(start.control_predecessor_ids))
+    def _can_move(self, path: Sequence[Message]) -> bool:
+        """Whether all that the write waits for can precede the call, and its array is free."""
+        start, write = self.start, path[-1]
+        needed = self._waits(path) | (set(write.operand_ids) - self._merged(path))
+        if start.id in editing.upstream(needed, self.instructions):
+            return False
+        overwritten = {start.operand_ids[x.operand_index] for x in start.output_operand_aliasing}
+        return write.operand_ids[0] not in overwritten
 
+    def _merged(self, path: Sequence[Message]) -> set[int]:
+        """What becomes one call. An edge between two of these no longer means anything."""
+        return {i.id for i in (self.start, self.done, *path)}
+
+    def _waits(self, path: Sequence[Message]) -> set[int]:
+        """The control predecessors of the write, such as the readers of the old array."""
+        found = set[int]()
+        for instruction in (self.done, *path):
+            found.update(instruction.control_predecessor_ids)
+        return found - self._merged(path)
+
+    def _move(self, path: Sequence[Message]) -> None:
+        start, write, number = self.start, path[-1], path[0].tuple_index
+        (write_end,) = self.users[write.id]
+        gone = {x.id for x in path}
+        start.control_predecessor_ids.extend(self._waits(path) - set(start.control_predecessor_ids))
+
+        # The host code does the write, and returns the whole array in place of the slice.
         root = proto.root(self.code)
-        given = [
-            root.operand_ids[number] if x in gone else self._parameter(x) for x in write.operand_ids
-        ]
+        new_slice = root.operand_ids[number]
+        given = [new_slice if x in gone else self._parameter(x) for x in write.operand_ids]
         written = _copy(editing.async_body(write, self.computations), given, self.code, self.ids)
         root.operand_ids[number] = written.id
         root.shape.tuple_shapes[number].CopyFrom(written.shape)
-        (finished,) = self.users[write.id]
-        for results in (proto.root(self.wrapper).shape, start.shape.tuple_shapes[1], done.shape):
-            results.tuple_shapes[number].CopyFrom(finished.shape)
+        for shape in _result_shapes(start, self.wrapper, self.done):
+            shape.tuple_shapes[number].CopyFrom(write_end.shape)
         whole = list(start.operand_ids).index(write.operand_ids[0])
         start.output_operand_aliasing.add(output_shape_index=[1, number], operand_index=whole)
 
-        element = type(finished)(name=finished.name, id=finished.id, shape=finished.shape)
-        element.opcode, element.tuple_index, element.operand_ids[:] = (
-            "get-tuple-element",
-            number,
-            [done.id],
-        )
-        element.control_predecessor_ids.extend(set(finished.control_predecessor_ids) - own)
-        finished.CopyFrom(element)
+        # What read the written array, or waited for the path, now follows that result.
+        end_waits = set(write_end.control_predecessor_ids) - self._merged(path)
+        _turn_into_element(write_end, self.done, number)
+        write_end.control_predecessor_ids.extend(end_waits)
         for later in self.instructions.values():
-            if not set(gone).isdisjoint(later.control_predecessor_ids):
-                kept = {finished.id if x in gone else x for x in later.control_predecessor_ids}
+            if not gone.isdisjoint(later.control_predecessor_ids):
+                kept = {write_end.id if x in gone else x for x in later.control_predecessor_ids}
                 later.control_predecessor_ids[:] = kept
-        return gone
 
     def _parameter(self, operand: int) -> int:
         """What stands for an instruction inside the host code. The call is given it if need be."""
