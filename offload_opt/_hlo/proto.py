@@ -89,6 +89,7 @@ _SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
     "Layout": {
         "minor_to_major": (1, "*int64"),
         "tiles": (6, "*Tile"),
+        "element_size_in_bits": (7, "int64"),
         "memory_space": (8, "int64"),
     },
     "Tile": {"dimensions": (1, "*int64")},
@@ -146,6 +147,11 @@ def is_on_host(shape: Message, index: Sequence[int]) -> bool:
 
 def nbytes(array: Message) -> int:
     return math.prod(array.dimensions) * _bits(array.element_type) // 8
+
+
+def stored_bits(array: Message) -> int:
+    """Those of one element. A narrow type takes a whole byte unless the layout packs it."""
+    return array.layout.element_size_in_bits or max(_bits(array.element_type), 8)
 
 
 @functools.cache

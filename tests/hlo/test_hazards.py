@@ -5,7 +5,7 @@ import pytest
 from offload_opt._hlo import editing, hook, proto
 from offload_opt._hlo.device import hazards, overlap
 from offload_opt._hlo.device.storage import Storage
-from tests.support.xla_pass import needs_pass, order_of, parse
+from tests.support.xla_pass import named, needs_pass, order_of, parse
 
 pytestmark = needs_pass
 A, HOSTED = "f32[8,8]{1,0}", "f32[8,8]{1,0:S(5)}"
@@ -146,3 +146,56 @@ def test_a_writer_waits_for_the_end_of_a_transfer_that_reads_its_buffer(case):
     assert hazards.faults(module) == (
         {"new uses a buffer while a transfer does"} if shares else set()
     )
+
+
+OVERWRITE = 'custom_call_target="f", output_to_operand_aliasing={{}: (0, {})}'
+
+
+def pinned_after(text, name):
+    """The names of what an instruction waits for, once the hazards are pinned."""
+    module = parse(text)
+    hazards.pin(module)
+    names = {i.id: i.name for i in proto.entry(module).instructions}
+    return {names[x] for x in named(module, name).control_predecessor_ids}
+
+
+def test_the_copy_of_a_tuple_shares_its_arrays():
+    text = f"""
+    ENTRY main {{
+      old = {A} parameter(0)
+      packed = ({A}) tuple(old)
+      shallow = ({A}) copy(packed)
+      same = {A} get-tuple-element(shallow), index=0
+      reader = {A} dot(old, old), {DOT}
+      ROOT new = {A} custom-call(same), {OVERWRITE}
+    }}"""
+    assert "reader" in pinned_after(text, "new")
+
+
+def test_asynchronous_work_may_overwrite_an_operand_that_it_does_not_return():
+    text = f"""
+    code {{
+      given = {A} parameter(0)
+      scratch = {A} custom-call(given), {OVERWRITE}
+      ROOT product = {A} dot(scratch, scratch), {DOT}
+    }}
+    ENTRY main {{
+      old = {A} parameter(0)
+      reader = {A} dot(old, old), {DOT}
+      start = (({A}), {A}, u32[]) call-start(old), to_apply=code
+      ROOT done = {A} call-done(start)
+    }}"""
+    assert pinned_after(text, "start") == {"reader"}
+
+
+def test_a_writer_that_only_seems_to_share_does_not_hide_a_transfer_from_the_next():
+    text = f"""
+    ENTRY main {{
+      old = {A} parameter(0)
+      start = ({HOSTED}, {A}, u32[]) copy-start(old)
+      seeming = {A} collective-permute(old), source_target_pairs={{{{0,1}}}}
+      done = {HOSTED} copy-done(start)
+      ROOT new = {A} custom-call(old), {OVERWRITE}
+    }}"""
+    assert pinned_after(text, "seeming") == {"start"}
+    assert "done" in pinned_after(text, "new")

@@ -35,3 +35,19 @@ def array_loops(text, shape):
     entry = text[text.index("\nENTRY") :]
     made = re.escape(f"[{','.join(map(str, shape))}]")
     return re.findall(rf"^.* = \(?\w+{made}[^=]* (?:fusion|copy)\(.*$", entry, re.MULTILINE)
+
+
+def named(module, name):
+    """The one instruction of this name, in any computation."""
+    (found,) = (i for c in module.computations for i in c.instructions if i.name == name)
+    return found
+
+
+def aliases(start):
+    """For each result of a host call that overwrites an operand, that operand's position."""
+    return {x.output_shape_index[1]: x.operand_index for x in start.output_operand_aliasing}
+
+
+def as_text(module):
+    """Has XLA read an edited module, which fails if an operand or the schedule is out of order."""
+    return _hlo.HloModule.from_serialized_hlo_module_proto(module.SerializeToString()).to_string()

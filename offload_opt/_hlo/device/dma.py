@@ -3,11 +3,14 @@
 XLA works out a slice's offset only inside a loop. Outside one, as for the first and the last layer,
 a kernel reads across the link, which is slower and takes cores from the matmuls. This writes the
 offset down in the form that XLA uses in loops. See `test_no_kernel_reads_across_the_link`.
+
+    dynamic-slice(f32[4,8] whole, 2, 0), sizes={1,8}   ->   the same, with byte_offset=64
 """
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from offload_opt._hlo import editing, proto
 from offload_opt._hlo.host import loops
@@ -16,45 +19,62 @@ from offload_opt._hlo.proto import Message
 _KEY = "dynamic_slice_config"
 _FIRST_INDEX = {"dynamic-slice": 1, "dynamic-update-slice": 2}
 """The operand at which the start indices begin."""
+_FLAT_FIELDS = {"loop_index", "byte_offset", "byte_stride"}
+"""All that the setting has in an XLA that does not yet nest the offset under `linear`."""
+
+_Form = Literal["linear", "flat"]
 
 
 def fix_offsets(module: Message) -> bool:
     """Edits `module`, and says whether it changed."""
-    computations = {c.id: c for c in module.computations}
-    example = next(_settings_in_loops(module), None)
-    if example is None:
+    form = _form_in_loops(module)
+    if form is None:
         return False
+    computations, callers = {c.id: c for c in module.computations}, editing.caller_counts(module)
     changed = False
     for computation, _ in editing.device_schedules(module):
         instructions = {i.id: i for i in computation.instructions}
-        for start in computation.instructions:
-            if start.opcode == "async-start" and proto.is_on_host(start.shape, (0, 0)):
-                body = editing.async_body(start, computations)
-                given = [_constant(instructions[x], instructions) for x in start.operand_ids]
-                changed |= _fix_offset(body, given, example)
+        for start in filter(_starts_on_a_host_array, computation.instructions):
+            body = editing.async_body(start, computations)
+            if callers[start.called_computation_ids[0]] > 1 or callers[body.id] > 1:
+                continue  # The offset would also apply to the other caller's slice.
+            given = [_constant(instructions[x], instructions) for x in start.operand_ids]
+            changed |= _fix_offset(body, given, form)
     return changed
 
 
-def _settings_in_loops(module: Message) -> Iterator[Mapping[str, object]]:
-    """What XLA wrote for other slices. Its fields differ between versions."""
+def _starts_on_a_host_array(i: Message) -> bool:
+    return i.opcode == "async-start" and bool(i.operand_ids) and proto.is_on_host(i.shape, (0, 0))
+
+
+def _form_in_loops(module: Message) -> _Form | None:
+    """How this version of XLA writes an offset, or None if no other slice shows it."""
+    fields = set[str]()
     for computation in module.computations:
         for i in computation.instructions:
             if i.opcode in _FIRST_INDEX and _KEY.encode() in i.backend_config:
-                yield json.loads(i.backend_config)[_KEY]
+                fields.update(json.loads(i.backend_config)[_KEY])
+                if "linear" in fields:
+                    return "linear"
+    return "flat" if fields and fields <= _FLAT_FIELDS else None
 
 
 def _constant(i: Message, instructions: Mapping[int, Message]) -> int | None:
     """The value of a 32-bit index, if only barriers and copies hide it."""
     elements = []
     while i.opcode in ("copy", "get-tuple-element", "opt-barrier", "tuple"):
+        position = 0
         if i.opcode == "get-tuple-element":
             elements.append(i.tuple_index)
-        position = elements.pop() if i.opcode == "tuple" else 0
+        elif i.opcode == "tuple":
+            if not elements:  # The operand is the whole tuple, and so no index.
+                return None
+            position = elements.pop()
         i = instructions[i.operand_ids[position]]
     return i.literal.s32s[0] if i.opcode == "constant" and len(i.literal.s32s) == 1 else None
 
 
-def _fix_offset(body: Message, given: Sequence[int | None], example: Mapping[str, object]) -> bool:
+def _fix_offset(body: Message, given: Sequence[int | None], form: _Form) -> bool:
     """`given` has the value of each parameter of `body` that is a known index."""
     cut, steps = proto.root(body), {i.id: i for i in body.instructions}
     others = {i.opcode for i in body.instructions if i.id != cut.id}
@@ -68,21 +88,30 @@ def _fix_offset(body: Message, given: Sequence[int | None], example: Mapping[str
     if offset is None:
         return False
     line = {"byte_offset": offset, "byte_stride": 0}
-    cut.backend_config = json.dumps(
-        {_KEY: {"linear": line} if "linear" in example else line}
-    ).encode()
+    setting = {"linear": line} if form == "linear" else line
+    cut.backend_config = json.dumps({_KEY: setting}).encode()
     return True
 
 
 def _byte_offset(whole: Message, part: Message, starts: Sequence[int | None]) -> int | None:
     """None unless the slice is one stretch of memory, at a known place."""
-    if not (loops.is_row_major(whole) and loops.is_row_major(part) and proto.nbytes(part)):
+    if not (_is_dense(whole) and _is_dense(part)):
         return None
-    elements, is_inside_a_row = 0, False
+    elements_before, is_inside_a_row = 0, False
     for length, size, start in zip(whole.dimensions, part.dimensions, starts, strict=True):
+        # After the first axis on which it takes several elements, a stretch takes whole axes.
         if start is None or (is_inside_a_row and size != length):
             return None
         is_inside_a_row |= size > 1
-        elements = elements * length + min(max(start, 0), length - size)
-    offset, stray_bits = divmod(elements * proto.nbytes(whole), math.prod(whole.dimensions))
-    return None if stray_bits else offset
+        clamped = min(max(start, 0), length - size)  # As XLA does, to keep the slice inside.
+        elements_before = elements_before * length + clamped
+    bits = proto.stored_bits(whole)
+    offset_bits, size_bits = elements_before * bits, math.prod(part.dimensions) * bits
+    is_whole_bytes = offset_bits % 8 == 0 and size_bits % 8 == 0
+    if not (size_bits and is_whole_bytes and proto.stored_bits(part) == bits):
+        return None
+    return offset_bits // 8
+
+
+def _is_dense(array: Message) -> bool:
+    return loops.is_row_major(array) and not array.layout.tiles

@@ -24,9 +24,14 @@ def waits(accesses: Mapping[int, Access], order: Sequence[int]) -> dict[int, set
         access = accesses[this]
         for buffer in access.writes:
             for earlier in since_last_write.pop(buffer, ()):
-                # If XLA lets the two overlap, they only seemed to share.
                 end = accesses[earlier].end
-                found[this].add(end if place[end] < place[this] else earlier)
+                if place[end] < place[this]:
+                    found[this].add(end)
+                else:
+                    # XLA lets the two overlap, so they only seem to share. The next writer may
+                    # really do so, and must still wait for the end.
+                    found[this].add(earlier)
+                    since_last_write[buffer].append(earlier)
         for buffer in access.reads | access.writes:
             since_last_write[buffer].append(this)
     return found
@@ -50,8 +55,10 @@ def faults(module: Message) -> set[str]:
     """
     storage, found = Storage(module), set[str]()
     for computation, order in editing.device_schedules(module):
-        misplaced = set(_misplaced(computation, order))
-        found |= misplaced or set(_Walk(storage, computation).faults(order))
+        if misplaced := set(_misplaced(computation, order)):
+            found |= misplaced
+        else:  # The walk takes for granted that operands come first.
+            found.update(_Walk(storage, computation).faults(order))
     return found
 
 

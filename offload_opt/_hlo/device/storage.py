@@ -93,6 +93,8 @@ class Storage:
                 writes = self._written_inside(i)  # What a loop only passes on, it does not write.
             else:
                 writes = self.buffers([ends.get(i.id, i.id)])
+            if i.opcode == "async-start":  # Its callee may overwrite an operand and not return it.
+                writes |= self._written_inside(i)
             yield i.id, Access(reads, writes, ends.get(i.id, i.id))
 
     def _written_inside(self, caller: Message) -> frozenset[Buffer]:
@@ -138,7 +140,8 @@ class Storage:
 
     def _share_if_possible(self, operands: Sequence[Arrays], results: Arrays) -> None:
         """For such as a collective. With a result for each operand, each has only its own."""
-        given, made = [x for arrays in operands for x in arrays.values()], list(results.values())
+        given = [array for arrays in operands for array in arrays.values()]
+        made = list(results.values())
         is_paired = len(given) == len(made)
         pairs = zip(given, made, strict=True) if is_paired else itertools.product(given, made)
         for operand, result in pairs:
@@ -193,6 +196,8 @@ def _passed_on(i: Message, operands: Sequence[Arrays]) -> Arrays | None:
         case "get-tuple-element":
             return _part(operands[0], [i.tuple_index])
         case "add-dependency" | "async-update" | "bitcast" | "opt-barrier":
+            return operands[0]
+        case "copy" if i.shape.element_type == proto.TUPLE:  # It copies only the pointers.
             return operands[0]
         case "async-done":
             return _part(operands[0], [1])
