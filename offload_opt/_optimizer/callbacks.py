@@ -3,6 +3,10 @@
 JAX orders them with a token, and cannot lower a program that has both a token and host memory.
 Here each callback returns a zero that the next one takes. A barrier would not do: the CPU
 backend drops barriers before it schedules.
+
+                                        t0 = 0
+    io_callback[ordered] a         ->   t1 = io_callback t0 a
+    b = io_callback[ordered] c          t2 b = io_callback t1 c
 """
 
 import dataclasses
@@ -34,24 +38,24 @@ def chain_ordered(graph: Graph) -> Graph:
 
     (token,) = splice(lambda: [_ZERO])
     for node in graph.nodes:
-        inputs = [renamed.get(value, value) for value in node.inputs]
-        if _is_ordered(node) and node.name in _CALLBACKS:
-            token, *results = splice(functools.partial(_call, node), token, *inputs)
+        node = node.renamed(renamed)
+        is_ordered = any_ordered(node.eqn.effects)
+        if is_ordered and node.name in _CALLBACKS:
+            token, *results = splice(functools.partial(_call, node), token, *node.inputs)
             renamed.update(zip(node.outputs, results, strict=True))
-        elif _is_ordered(node) and node.bodies:
-            if first := _smallest(inputs):
-                (inputs[inputs.index(first)],) = splice(_wait, token, first)
+        elif is_ordered and node.bodies:
+            # Each body has a chain of its own. To join it to ours, one operand waits for the
+            # token, and the next token waits for one result.
+            inputs = list(node.inputs)
+            if operand := _smallest(inputs):
+                (inputs[inputs.index(operand)],) = splice(_wait, token, operand)
             bodies = tuple(map(chain_ordered, node.bodies))
             nodes.append(dataclasses.replace(node, inputs=inputs, bodies=bodies))
             if result := _smallest(node.outputs):
                 (token,) = splice(_token_after, token, result)
         else:
-            nodes.append(node.rewired(inputs))
+            nodes.append(node)
     return Graph(graph.inputs, nodes, [renamed.get(value, value) for value in graph.outputs])
-
-
-def _is_ordered(node: Node) -> bool:
-    return any_ordered(node.eqn.effects)
 
 
 def any_ordered(effects: Iterable[object]) -> bool:
@@ -59,11 +63,13 @@ def any_ordered(effects: Iterable[object]) -> bool:
 
 
 def _smallest(values: Sequence[Value]) -> Value | None:
+    """The cheapest array to hang an order on. An empty one or a random key cannot carry it."""
     plain = (v for v in values if v.size and not jnp.issubdtype(v.aval.dtype, jax.dtypes.extended))
     return min(plain, key=lambda value: value.size, default=None)
 
 
 def _wait(token: Array, x: Array) -> list[Array]:
+    """`x`, once `token` exists. XLA cannot know that the token is always zero."""
     return [jax.lax.select(token == 0, x, jnp.zeros_like(x))]
 
 
@@ -72,6 +78,7 @@ def _token_after(token: Array, x: Array) -> list[Array]:
 
 
 def _call(node: Node, token: Array, *operands: Array) -> list[Array]:
+    """The node's callback, unordered: it takes a token, and returns one before its results."""
     eqn = node.eqn
 
     def run(_: object, *arrays: np.ndarray) -> list[object]:

@@ -1,15 +1,28 @@
-"""Cuts a graph into tasks, each one leaf's work between two points where leaves meet."""
+"""Cuts a graph into tasks, each one leaf's work between two points where leaves meet.
+
+A lane is all the work on one leaf. A phase ends where something needs another lane's result, as a
+global norm does:
+
+    sa = reduce_sum a         phase 0, lane of a
+    sb = reduce_sum b         phase 0, lane of b
+    s = add sa sb        ->   phase 1, shared
+    a2 = div a s              phase 1, lane of a
+    b2 = div b s              phase 1, lane of b
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Graph, Node, Value, readers
 
+_Slot = tuple[int, int]
+"""A phase and a lane."""
 _NO_LANE, _MANY_LANES = -1, -2
+"""For small work that reads no lane, and that reads several. Both go to the shared task."""
 _ONE_LEAF = 4
 """A loop with no more results than this is taken to work on one leaf."""
 
@@ -39,42 +52,50 @@ def cut(
     """
     junctions = {node for node in graph.nodes if node not in host and _is_junction(node)}
     lane_of = _lanes(graph, large, junctions, _shared(graph, large, junctions, state))
-    lane_ready: dict[int, float] = {}
-    for value, time in ready.items():
-        if value in lane_of:
-            lane_ready[lane_of[value]] = max(time, lane_ready.get(lane_of[value], time))
-
-    made_at: dict[Value, tuple[int, int]] = {}
-    slots: dict[Node, tuple[int, int]] = {}
-    last_effect: list[tuple[int, int]] = []
-    for node in graph.nodes:
-        sources = [made_at[value] for value in node.inputs if value in made_at]
-        if node.eqn.effects:
-            sources += last_effect
-        lane = next((lane_of[value] for value in node.values if value in lane_of), None)
-        if lane is not None and node in junctions:
-            lane = len(lane_of) + len(slots)
-        if lane is None:
-            seen = {source for _, source in sources} - {_NO_LANE}
-            lane = _MANY_LANES if len(seen) > 1 else next(iter(seen), _NO_LANE)
-        phase = max((p + (0 <= source != lane) for p, source in sources), default=0)
-        made_at.update(dict.fromkeys(node.outputs, (phase, lane)))
-        if node.eqn.effects:
-            last_effect = [(phase, lane)]
-        slots[node] = (phase, lane)
+    slots = _earliest_slots(graph, lane_of, junctions)
     _postpone(graph, slots)
 
-    tasks: dict[tuple[int, int], Task] = {}
+    lane_ready: dict[int, float] = {}
+    for value in ready.keys() & lane_of.keys():
+        lane_ready[lane_of[value]] = max(ready[value], lane_ready.get(lane_of[value], 0.0))
+    tasks: dict[_Slot, Task] = {}
     for node, (phase, lane) in slots.items():
         key = (phase, max(lane, _NO_LANE))
-        if key not in tasks:
-            tasks[key] = Task(*key, lane_ready.get(lane, 0.0))
-        tasks[key].nodes.append(node)
+        tasks.setdefault(key, Task(*key, lane_ready.get(lane, 0.0))).nodes.append(node)
     # With nothing else to go on, later leaves come first, as they do in a backward pass.
     return sorted(tasks.values(), key=lambda t: (t.phase, t.lane >= 0, t.ready, -t.lane))
 
 
-def _postpone(graph: Graph, slots: dict[Node, tuple[int, int]]) -> None:
+def _earliest_slots(
+    graph: Graph, lane_of: Mapping[Value, int], junctions: set[Node]
+) -> dict[Node, _Slot]:
+    """Each node's lane, and the first phase in which its operands exist."""
+    made_at: dict[Value, _Slot] = {}
+    slots: dict[Node, _Slot] = {}
+    last_effect: list[_Slot] = []
+    for node in graph.nodes:
+        sources = [made_at[value] for value in node.inputs if value in made_at]
+        if node.eqn.effects:
+            sources += last_effect
+        if own := [lane_of[value] for value in node.values if value in lane_of]:
+            # A junction takes a number that no other lane has.
+            lane = len(lane_of) + len(slots) if node in junctions else own[0]
+        else:
+            # Small work follows its operands, as long as they come from one lane.
+            seen = {source for _, source in sources} - {_NO_LANE}
+            lane = _MANY_LANES if len(seen) > 1 else next(iter(seen), _NO_LANE)
+        phase = 0
+        for made_in, source in sources:
+            # The shared task runs first in its phase. Another lane's result is there in the next.
+            phase = max(phase, made_in + 1 if source >= 0 and source != lane else made_in)
+        slots[node] = (phase, lane)
+        made_at.update(dict.fromkeys(node.outputs, slots[node]))
+        if node.eqn.effects:
+            last_effect = [slots[node]]
+    return slots
+
+
+def _postpone(graph: Graph, slots: dict[Node, _Slot]) -> None:
     """Elementwise work waits for its first reader, or else for its lane's last phase.
 
     So `decay * moment` waits for the clipped gradient, and a leaf visits the host once.
@@ -87,8 +108,8 @@ def _postpone(graph: Graph, slots: dict[Node, tuple[int, int]]) -> None:
         lane = slots[node][1]
         if lane >= 0 and rules.can_be_cut(node):
             later = (slots[reader] for reader in read_by.get(node.outputs[0], ()))
-            phase = min((p - (other != lane) for p, other in later), default=last_phase[lane])
-            slots[node] = (phase, lane)
+            deadlines = (phase if other == lane else phase - 1 for phase, other in later)
+            slots[node] = (min(deadlines, default=last_phase[lane]), lane)
 
 
 def _is_junction(node: Node) -> bool:
@@ -96,17 +117,24 @@ def _is_junction(node: Node) -> bool:
     return bool(node.bodies) and (node.name == "cond" or len(node.outputs) > _ONE_LEAF)
 
 
-def _lanes(graph: Graph, large: int, junctions: set[Node], shared: set[Value]) -> dict[Value, int]:
-    def is_large(value: Value) -> bool:
-        return bool(value.shape) and value.size >= large and value not in shared
+def _arrays(values: Iterable[Value], large: int) -> list[Value]:
+    return [value for value in values if value.shape and value.size >= large]
 
-    joined = DisjointSet(filter(is_large, graph.inputs))
+
+def _join(sets: DisjointSet, arrays: list[Value], *, apart: bool) -> None:
+    """Adds `arrays` to `sets`, all in one set unless they are to stay `apart`."""
+    for value in arrays:
+        sets.add(value)
+        if not apart:
+            sets.merge(arrays[0], value)
+
+
+def _lanes(graph: Graph, large: int, junctions: set[Node], shared: set[Value]) -> dict[Value, int]:
+    """Large arrays that meet in a node share a lane. Lanes are numbered as they first appear."""
+    joined = DisjointSet(value for value in _arrays(graph.inputs, large) if value not in shared)
     for node in graph.nodes:
-        arrays = list(filter(is_large, node.values))
-        for value in arrays:
-            joined.add(value)
-            if node not in junctions:
-                joined.merge(arrays[0], value)
+        arrays = [value for value in _arrays(node.values, large) if value not in shared]
+        _join(joined, arrays, apart=node in junctions)
     numbers: dict[Value, int] = {}
     return {value: numbers.setdefault(joined[value], len(numbers)) for value in joined}
 
@@ -115,19 +143,20 @@ def _shared(graph: Graph, large: int, junctions: set[Node], state: Collection[Va
     """The arrays that are not made from `state`, and that more than a few of its leaves read."""
     if len(state) <= _ONE_LEAF:
         return set()
+    # Forward: what is made from state belongs to that state's leaf.
     leaves = DisjointSet(state)
     for node in graph.nodes:
-        arrays = [value for value in node.values if value.shape and value.size >= large]
-        if sources := [value for value in arrays if value in leaves]:
-            for value in (value for value in arrays if value in leaves or value in node.outputs):
-                leaves.add(value)
-                if node not in junctions:
-                    leaves.merge(sources[0], value)
+        if sources := [value for value in _arrays(node.inputs, large) if value in leaves]:
+            _join(leaves, sources + _arrays(node.outputs, large), apart=node in junctions)
+    # Backward: any other array serves the leaves of its readers. Counting a few is enough.
     served: dict[Value, set[Value]] = {}
     for node in reversed(graph.nodes):
+        if node in junctions:
+            continue
         reached = {leaves[value] for value in node.values if value in leaves}
-        reached.update(leaf for value in node.outputs for leaf in served.get(value, ()))
-        for value in node.inputs if node not in junctions else ():
-            if value.shape and value.size >= large and value not in leaves:
+        for value in node.outputs:
+            reached.update(served.get(value, ()))
+        for value in _arrays(node.inputs, large):
+            if value not in leaves:
                 served.setdefault(value, set()).update(itertools.islice(reached, _ONE_LEAF + 1))
-    return {value for value, readers in served.items() if len(readers) > _ONE_LEAF}
+    return {value for value, found in served.items() if len(found) > _ONE_LEAF}

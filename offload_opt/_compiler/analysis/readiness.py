@@ -8,10 +8,11 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from offload_opt import _compat
 from offload_opt._compat import Array
-from offload_opt._compiler.ir.graph import Node, Value
+from offload_opt._compiler.ir.graph import Node, Value, makers
 from offload_opt._compiler.tracing.trace import sharded_as_p
 
 _LOOK_BACK = 8
+"""How many nodes may lie between a gradient and its precursor."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +30,14 @@ class Readiness:
 
 
 def of(values: Sequence[Value], nodes: Sequence[Node]) -> list[Readiness]:
+    """When each of `values` will exist, if `nodes` compute them."""
     depth: dict[Value, int] = {}
-    maker: dict[Value, Node] = {}
     for node in nodes:
         start = max((depth.get(value, 0) for value in node.inputs), default=0)
-        lengths = _result_depths(node.eqn) or [1] * len(node.outputs)
-        depth.update((v, start + length) for v, length in zip(node.outputs, lengths, strict=True))
-        maker.update(dict.fromkeys(node.outputs, node))
+        lengths = _chain_lengths(node.eqn, len(node.outputs))  # A pass may have changed how many.
+        for value, length in zip(node.outputs, lengths, strict=True):
+            depth[value] = start + length
+    maker = makers(nodes)
     return [Readiness(depth.get(value, 0), _precursor(value, maker, depth)) for value in values]
 
 
@@ -53,13 +55,13 @@ def _precursor(value: Value, maker: dict[Value, Node], depth: dict[Value, int]) 
     return None
 
 
-def _result_depths(eqn: JaxprEqn) -> list[int] | None:
-    """For a call such as `jit` or `checkpoint`, the chain inside it behind each result."""
+def _chain_lengths(eqn: JaxprEqn, results: int) -> list[int]:
+    """For each result 1, or for a call such as `jit` or `checkpoint`, the chain inside it."""
     if eqn.params.get("jaxpr") is None or eqn.primitive.name in ("scan", "offload_update"):
-        return None
+        return [1] * results
     jaxpr, _ = _compat.open_jaxpr(eqn.params["jaxpr"])
     if len(getattr(jaxpr, "outvars", ())) != len(eqn.outvars):
-        return None
+        return [1] * results
     depth: dict[Var, int] = {}
 
     def behind(atom: Var | Literal) -> int:
@@ -67,8 +69,9 @@ def _result_depths(eqn: JaxprEqn) -> list[int] | None:
 
     for inner in jaxpr.eqns:
         start = max(map(behind, inner.invars), default=0)
-        lengths = _result_depths(inner) or [1] * len(inner.outvars)
-        depth.update((var, start + n) for var, n in zip(inner.outvars, lengths, strict=True))
+        lengths = _chain_lengths(inner, len(inner.outvars))
+        for var, length in zip(inner.outvars, lengths, strict=True):
+            depth[var] = start + length
     return [max(behind(atom), 1) for atom in jaxpr.outvars]
 
 
@@ -82,10 +85,6 @@ def history(arrays: Sequence[Array]) -> tuple[list[Value], list[Node], dict[Valu
     behind: dict[Value, Array] = {}
     nodes: list[Node] = []
 
-    def untagged(x: Array) -> Array:
-        found = _compat.producer(x)
-        return untagged(found[1][0]) if found and found[0].primitive is sharded_as_p else x
-
     def is_new(x: Array) -> bool:
         return _compat.producer(x) is not None and _compat.traced_variable(x) not in values
 
@@ -96,16 +95,24 @@ def history(arrays: Sequence[Array]) -> tuple[list[Value], list[Node], dict[Valu
         behind[value] = x
         return value
 
-    arrays = list(map(untagged, arrays))
+    # Depth first, with a stack of our own: a backward pass is deeper than Python's.
+    arrays = list(map(_untagged, arrays))
     pending = list(arrays)
     while pending:
         if not is_new(x := pending.pop()):
             continue
         eqn, operands = _compat.producer(x)  # pyright: ignore[reportGeneralTypeIssues]
-        operands = list(map(untagged, operands))
+        operands = list(map(_untagged, operands))
         if unknown := list(filter(is_new, operands)):
-            pending += [x, *unknown]
+            pending += [x, *unknown]  # Its turn comes again once its operands have nodes.
             continue
-        values.update((var, Value(var.aval)) for var in eqn.outvars)  # pyright: ignore
-        nodes.append(Node(eqn, list(map(value_of, operands)), [values[v] for v in eqn.outvars]))
+        results = [Value(var.aval) for var in eqn.outvars]  # pyright: ignore[reportArgumentType]
+        values.update(zip(eqn.outvars, results, strict=True))
+        nodes.append(Node(eqn, list(map(value_of, operands)), results))
     return list(map(value_of, arrays)), nodes, behind
+
+
+def _untagged(x: Array) -> Array:
+    """The array behind any notes of its sharding, which compute nothing and so add no depth."""
+    eqn, operands = _compat.producer(x) or (None, [x])
+    return _untagged(operands[0]) if eqn is not None and eqn.primitive is sharded_as_p else x

@@ -38,7 +38,8 @@ _ARITHMETIC = _BINARY_ARITHMETIC | {"abs", "convert_element_type", "neg", "rsqrt
 def irreducible(nodes: Sequence[Node], stored: Collection[Value]) -> set[Value]:
     """Floating-point results that no simplification turns into an operand, whatever is constant.
 
-    They join two values that both vary with `stored`, or add to a decayed one.
+    They join two values that both vary with `stored`, or add to a decayed one. With `m` and `v`
+    stored, `m / v` and `0.9 * m + g` are such results. `m + g` is not, since `g` may be zero.
     """
     varying = {value for node in nodes for value in node.inputs if value in stored}
     decayed: set[Value] = set()
@@ -60,6 +61,7 @@ def irreducible(nodes: Sequence[Node], stored: Collection[Value]) -> set[Value]:
 
 
 def _is_fraction(value: Value) -> bool:
+    """A constant that is neither 0 nor 1 in its own type, and is too large to be flushed to 0."""
     return value.literal and 2**-14 < float(np.asarray(value.constant, value.aval.dtype)) < 1
 
 
@@ -114,13 +116,16 @@ def obstacle_to_host(node: Node, *, may_be_sharded: bool) -> str | None:
     if not all(_has_host_type(v) and v.size for v in node.values):
         return node.name
     if node.name == "scan" and may_be_sharded:
+        # An array that has another shape inside is sliced or stacked, which mixes its shards.
         (body,) = node.bodies
         pairs = zip(node.values, body.inputs + body.outputs, strict=True)
         if any(outer.shape != inner.shape for outer, inner in pairs):
             return "scan along an axis"
-    inner_nodes = (inner for body in node.bodies for inner in body.nodes)
-    found = (obstacle_to_host(inner, may_be_sharded=may_be_sharded) for inner in inner_nodes)
-    return next(filter(None, found), None)
+    for body in node.bodies:
+        for inner in body.nodes:
+            if obstacle := obstacle_to_host(inner, may_be_sharded=may_be_sharded):
+                return obstacle
+    return None
 
 
 def is_complex(value: Value) -> bool:

@@ -18,24 +18,23 @@ def reached(graph: Graph, inputs: Iterable[Value], carried: Mapping[int, int]) -
                 found |= _through_bodies(node, found)
             elif not found.isdisjoint(node.inputs):
                 found.update(value for value in node.outputs if value.shape)
-        again = {graph.inputs[i] for o, i in carried.items() if graph.outputs[o] in found}
+        # A result that holds weights makes its input one too, so go round until nothing is added.
+        again = {graph.inputs[to] for at, to in carried.items() if graph.outputs[at] in found}
         if again <= found:
             return found
         found |= again
 
 
 def _through_bodies(node: Node, outer: set[Value]) -> set[Value]:
+    """What control flow computes from `outer`, in its bodies and among its results."""
     found: set[Value] = set()
-    carries = control_flow.carry_positions(node)
-    for body, positions in zip(node.bodies, control_flow.operand_positions(node), strict=True):
-        given = (
-            v for v, at in zip(body.inputs, positions, strict=True) if node.inputs[at] in outer
-        )
+    for body, operands in control_flow.bodies_with_operands(node):
+        given = [x for x, operand in zip(body.inputs, operands, strict=True) if operand in outer]
         if node.name == "while" and body is node.bodies[0]:
-            found |= reached(body, given, {})
+            found |= reached(body, given, {})  # The condition gives none of the node's results.
             continue
-        found |= reached(body, given, {o: list(positions).index(p) for o, p in enumerate(carries)})
-        found.update(
-            v for v, inner in zip(node.outputs, body.outputs, strict=True) if inner in found
-        )
+        skipped = len(node.inputs) - len(operands)  # A body takes the node's last operands.
+        carries = [position - skipped for position in control_flow.carry_positions(node)]
+        found |= reached(body, given, dict(enumerate(carries)))
+        found.update(v for v, x in zip(node.outputs, body.outputs, strict=True) if x in found)
     return found

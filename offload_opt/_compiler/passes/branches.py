@@ -1,8 +1,16 @@
-"""Moves work into the branches of a `cond`, so that no branch hands over every update at once."""
+"""Moves work into the branches of a `cond`, so that no branch hands over every update at once.
+
+    u m2* = cond ok g m*            p2 m2* = cond ok g m* p
+      ...                             ...
+      out u m2*               ->      p2 = add p u
+    p2 = add p u                      out p2 m2*
+
+Each update is then used up inside, before the next comes back from the host.
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 from offload_opt._backends.record import Backend
 from offload_opt._compiler.analysis import control_ports, rules
@@ -14,178 +22,177 @@ from offload_opt._compiler.ir.graph import (
     derived,
     followers,
     free_values,
+    makers,
 )
 from offload_opt._compiler.ir.update import Update
+from offload_opt._compiler.tracing import control_flow
 from offload_opt._compiler.tracing.trace import without_dead_code
 
 
 def fill(update: Update, backend: Backend) -> Graph:
-    graph, ports = update.graph, update.ports
+    """Moves the work that only finishes the results of a `cond` on state into its branches."""
+    graph = update.graph
     if any(map(rules.is_rowwise, graph.nodes)):
         graph = _widen_inside(graph)  # Or no `cond` would seem to read the state.
-    state = set(itertools.compress(graph.inputs, ports.inputs))
-    for node, found in control_ports.find(graph, ports).items():
-        state.update(itertools.compress(node.outputs, found.outputs))
-    if not backend.rewrites_steps:
-        pending = [value for value, time in update.ready.items() if time > 0]
-        return _move_into(graph, state, pending, lambda *_: state)
-    finished = {v for v, on_host in zip(graph.outputs, ports.outputs, strict=True) if not on_host}
+    state = set(update.state)
+    for node, ports in control_ports.find(graph, update.ports).items():
+        state.update(itertools.compress(node.outputs, ports.outputs))
+    # No work moves in if it would make its `cond` wait for more of the pending inputs.
+    start = _first_cond_starts(graph, update.ready) if backend.rewrites_steps else 0
+    pending = {value for value, time in update.ready.items() if time > start}
+    results = zip(graph.outputs, update.ports.outputs, strict=True)
+    device_results = {value for value, on_host in results if not on_host}
 
-    def limit(cond: Node, later: list[Node]) -> Collection[Value]:
-        """Work on state moves too, such as adding the updates to master weights."""
-        if cond.rare:
-            return state
-        made = finished.intersection(value for node in later for value in node.outputs)
-        return made | {value for value in cond.outputs if value in state and value in graph.outputs}
+    nodes = graph.nodes
+    for cond in filter(_is_cond, graph.nodes):
+        if state.isdisjoint(cond.inputs):
+            continue
+        at = nodes.index(cond)
+        fixed = state  # What reads one of these stays outside.
+        if backend.rewrites_steps and not cond.rare:
+            # Work on state moves too, such as adding the updates to master weights. It ends at
+            # what the update returns.
+            fixed = device_results.intersection(makers(nodes[at + 1 :]))
+            fixed |= state.intersection(cond.outputs, graph.outputs)
+        not_awaited = derived(nodes[:at], pending - _needed_by(cond, nodes[:at]))
+        nodes = _grow(cond, nodes, graph.outputs, fixed, not_awaited)
+    graph = Graph(graph.inputs, nodes, graph.outputs)
+    return _widen_inside(graph) if backend.rewrites_steps else graph
 
-    pending = _after_every_cond_operand(graph, update.ready)
-    return _widen_inside(_move_into(graph, state, pending, limit))
 
-
-def hoist_reductions(update: Update) -> Graph:
-    """Takes reductions of the gradients out of branches, if the gradients wait on the host.
-
-    A norm under `apply_if_finite` is then made while each gradient is still on the device.
-    """
-    graph, nodes = update.graph, []
-    if update.strategy.parks_from is None:
-        return graph
-    state = derived(graph.nodes, itertools.compress(graph.inputs, update.ports.inputs))
-    free = derived(graph.nodes, update.facts.gradients) - state
+def _first_cond_starts(graph: Graph, ready: Mapping[Value, float]) -> float:
+    """When some `cond` first has all its operands. Earlier inputs cost none of them a wait."""
+    starts = []
     for node in graph.nodes:
-        is_open = node.name == "cond" and node.bodies and not node.rare
-        nodes += _hoisted(node, free) if is_open else [node]
-    return without_dead_code(Graph(graph.inputs, nodes, graph.outputs))
+        if node.name == "cond" and not node.rare:
+            starts.append(max(ready.get(value, 0) for value in _needed_by(node, graph.nodes)))
+    return min(starts, default=0)
 
 
-def _hoisted(cond: Node, free: Collection[Value]) -> list[Node]:
-    """The reductions in its branches that read only `free` operands, and the `cond` after them."""
-    early, made = list[Node](), dict[Value, Value]()
-    for body in cond.bodies:
-        outer = {x: v for x, v in zip(body.inputs, cond.inputs[1:], strict=True) if v in free}
-        known, reductions = set(outer), []
-        for node in body.nodes:
-            if all(v.literal or v in known for v in node.inputs) and not node.eqn.effects:
-                if rules.is_elementwise(node) or rules.is_fill(node):
-                    known.update(node.outputs)
-                elif node.name.startswith("reduce_") and not node.outputs[0].shape:
-                    reductions += node.outputs
-        early += [_renamed(node, outer) for node in ancestors(body.nodes, reductions)]
-        made.update((value, outer[value]) for value in reductions)
-
-    def extend(body: Graph) -> Graph:
-        own = {value for node in body.nodes for value in node.outputs}
-        inputs = body.inputs + [value if value in own else value.twin() for value in made]
-        rest = [node for node in body.nodes if made.keys().isdisjoint(node.outputs)]
-        return without_dead_code(Graph(inputs, rest, body.outputs))
-
-    bodies = tuple(map(extend, cond.bodies))
-    return [
-        *early,
-        dataclasses.replace(cond.rewired([*cond.inputs, *made.values()]), bodies=bodies),
-    ]
-
-
-def _after_every_cond_operand(graph: Graph, ready: Mapping[Value, float]) -> list[Value]:
-    """The inputs that come later than all that some `cond` needs. Others cost it no wait."""
-
-    def starts(cond: Node) -> float:
-        needed = (*ancestors(graph.nodes, cond.inputs), cond)
-        return max(ready.get(value, 0) for node in needed for value in node.inputs)
-
-    first = min((starts(x) for x in graph.nodes if x.name == "cond" and not x.rare), default=0)
-    return [value for value, time in ready.items() if time > first]
-
-
-def _widen_inside(graph: Graph) -> Graph:
-    """Hands a `cond` its operands narrow. A wide one would exist whole, and cross the link so."""
-    casts = {x.outputs[0]: x for x in graph.nodes if rules.is_cheap(x) and not rules.is_fill(x)}
-    casts = {value: x for value, x in casts.items() if x.name != "pvary"}
-
-    def narrowed(cond: Node) -> Node:
-        sources = (casts[v].inputs if v in casts else [v] for v in cond.inputs[1:])
-        # Each is passed once, or XLA would copy a parameter that a branch overwrites.
-        operands = list(dict.fromkeys(itertools.chain(*sources)))
-
-        def extend(body: Graph) -> Graph:
-            inner = {value: value.twin() for value in operands}
-            inputs, names, first = list(inner.values()), dict[Value, Value](), []
-            for outer, old in zip(cond.inputs[1:], body.inputs, strict=True):
-                first += [_renamed(casts[outer], inner)] if outer not in inner else []
-                names[old] = inner[outer]
-            rest = [x.rewired([names.get(v, v) for v in x.inputs]) for x in body.nodes]
-            outputs = [names.get(value, value) for value in body.outputs]
-            return without_dead_code(Graph(inputs, first + rest, outputs))
-
-        rewired = cond.rewired([cond.inputs[0], *operands])
-        return dataclasses.replace(rewired, bodies=tuple(map(extend, cond.bodies)))
-
-    nodes = [
-        narrowed(x)
-        if x.name == "cond" and x.bodies and not casts.keys().isdisjoint(x.inputs[1:])
-        else x
-        for x in graph.nodes
-    ]
-    return (
-        graph
-        if nodes == graph.nodes
-        else without_dead_code(Graph(graph.inputs, nodes, graph.outputs))
-    )
-
-
-def _move_into(
-    graph: Graph,
-    state: Collection[Value],
-    pending: Collection[Value],
-    limit: Callable[[Node, list[Node]], Collection[Value]],
-) -> Graph:
-    """Moves the work that only finishes the results of a `cond` on `state` into its branches.
-
-    Work stays outside if it would make the `cond` wait for more of the `pending` inputs, or if it
-    reads a value that `limit` gives for the `cond` and the nodes after it.
-    """
-    nodes = list(graph.nodes)
-    for cond in [n for n in nodes if n.name == "cond" and n.bodies]:
-        if any(value in state for value in cond.inputs):
-            fixed = limit(cond, nodes[nodes.index(cond) + 1 :])
-            nodes = _grow(cond, nodes, graph.outputs, fixed, _not_awaited(cond, nodes, pending))
-    return Graph(graph.inputs, nodes, graph.outputs)
-
-
-def _not_awaited(cond: Node, nodes: list[Node], pending: Collection[Value]) -> set[Value]:
-    """The `pending` inputs that `cond` does not need, and what earlier nodes make from them."""
-    earlier = nodes[: nodes.index(cond)]
-    needed = {value for node in (*ancestors(earlier, cond.inputs), cond) for value in node.inputs}
-    return derived(earlier, set(pending) - needed)
+def _needed_by(cond: Node, nodes: list[Node]) -> set[Value]:
+    """Its operands, and all that `nodes` compute them from."""
+    return {value for node in (*ancestors(nodes, cond.inputs), cond) for value in node.inputs}
 
 
 def _grow(
     cond: Node, nodes: list[Node], outputs: list[Value], fixed: Collection[Value], late: set[Value]
 ) -> list[Node]:
+    """Copies into each branch the work on its results that reads nothing `fixed` or `late`."""
     inside = {value for value in cond.outputs if value.shape and value not in fixed}
     late = {*late, *fixed, *cond.outputs} - inside
     before, moved, after = followers(nodes, cond, inside, late, rules.can_be_cut)
     if not moved:
         return nodes
-    needed = {*outputs, *(value for node in after for value in node.inputs)}
-    results = [v for node in (cond, *moved) for v in node.outputs if v in needed]
+    needed = {*outputs, *free_values(after)}
+    results = [value for value in makers([cond, *moved]) if value in needed]
     passed = {*cond.outputs, *cond.inputs[1:]}
     extra = [value for value in free_values(moved) if value not in passed]
-
-    def extend(body: Graph) -> Graph:
+    bodies = []
+    for body, operands in control_flow.bodies_with_operands(cond):
         inputs = body.inputs + [value.twin() for value in extra]
-        inner = dict(zip(cond.inputs[1:] + extra, inputs, strict=True))
-        inner.update(zip(cond.outputs, body.outputs, strict=True))
-        tail = [_renamed(node, inner) for node in moved]
-        return without_dead_code(Graph(inputs, body.nodes + tail, [inner[v] for v in results]))
-
-    grown = dataclasses.replace(
-        cond.rewired(cond.inputs + extra, results), bodies=tuple(map(extend, cond.bodies))
-    )
-    return [*before, grown, *after]
+        inner = dict(zip(operands + extra + cond.outputs, inputs + body.outputs, strict=True))
+        tail = [_copy(node, inner) for node in moved]
+        bodies.append(Graph(inputs, body.nodes + tail, [inner[value] for value in results]))
+    return [*before, _with_bodies(cond.rewired(cond.inputs + extra, results), bodies), *after]
 
 
-def _renamed(node: Node, names: dict[Value, Value]) -> Node:
-    inputs = [names.get(value, value) for value in node.inputs]
+def hoist_reductions(update: Update) -> Graph:
+    """Takes reductions of the gradients out of branches, if the gradients wait on the host.
+
+    A norm under `apply_if_finite` is then made while each gradient is still on the device:
+
+        u = cond ok g               s = reduce_sum g
+          s = reduce_sum g    ->    u = cond ok g s
+          u = div g s                 u = div g s
+    """
+    graph, nodes = update.graph, []
+    if update.strategy.parks_from is None:
+        return graph
+    free = derived(graph.nodes, update.facts.gradients) - derived(graph.nodes, update.state)
+    for node in graph.nodes:
+        nodes += _hoisted(node, free) if _is_cond(node) and not node.rare else [node]
+    return without_dead_code(Graph(graph.inputs, nodes, graph.outputs))
+
+
+def _hoisted(cond: Node, free: Collection[Value]) -> list[Node]:
+    """The reductions in its branches that read only `free` operands, and the `cond` after them."""
+    early: list[Node] = []
+    hoisted: dict[Value, Value] = {}  # For a reduction in a branch, its copy outside.
+    for body, operands in control_flow.bodies_with_operands(cond):
+        outer = {x: v for x, v in zip(body.inputs, operands, strict=True) if v in free}
+        reductions = _reductions_of(body, set(outer))
+        early += [_copy(node, outer) for node in ancestors(body.nodes, reductions)]
+        hoisted.update((value, outer[value]) for value in reductions)
+    bodies = []
+    for body in cond.bodies:
+        # Branches take the same operands, so each also takes the others' reductions, unread.
+        own = makers(body.nodes)
+        inputs = body.inputs + [value if value in own else value.twin() for value in hoisted]
+        rest = [node for node in body.nodes if hoisted.keys().isdisjoint(node.outputs)]
+        bodies.append(Graph(inputs, rest, body.outputs))
+    return [*early, _with_bodies(cond.rewired([*cond.inputs, *hoisted.values()]), bodies)]
+
+
+def _reductions_of(body: Graph, inputs: set[Value]) -> list[Value]:
+    """The scalars that `body` reduces from `inputs`, with only elementwise work on the way."""
+    known, reductions = set(inputs), []
+    for node in body.nodes:
+        if all(v.literal or v in known for v in node.inputs) and not node.eqn.effects:
+            if rules.is_elementwise(node) or rules.is_fill(node):
+                known.update(node.outputs)
+            elif node.name.startswith("reduce_") and not node.outputs[0].shape:
+                reductions += node.outputs
+    return reductions
+
+
+def _widen_inside(graph: Graph) -> Graph:
+    """Hands a `cond` its operands narrow. A wide one would exist whole, and cross the link so.
+
+    w = convert_element_type g        u = cond ok g
+    u = cond ok w                ->     w = convert_element_type g
+      u = neg w                         u = neg w
+    """
+    casts: dict[Value, Node] = {}
+    nodes = []
+    for node in graph.nodes:
+        if rules.is_cheap(node) and not rules.is_fill(node) and node.name != "pvary":
+            casts[node.outputs[0]] = node
+        elif _is_cond(node) and not casts.keys().isdisjoint(node.inputs[1:]):
+            node = _with_casts_inside(node, casts)
+        nodes.append(node)
+    if nodes == graph.nodes:
+        return graph
+    return without_dead_code(Graph(graph.inputs, nodes, graph.outputs))
+
+
+def _with_casts_inside(cond: Node, casts: Mapping[Value, Node]) -> Node:
+    index, *wide = cond.inputs
+    sources = (casts[value].inputs if value in casts else [value] for value in wide)
+    # Each is passed once, or XLA would copy a parameter that a branch overwrites.
+    narrow = list(dict.fromkeys(itertools.chain(*sources)))
+    bodies = []
+    for body in cond.bodies:
+        inputs = [value.twin() for value in narrow]
+        inner, names, nodes = dict(zip(narrow, inputs, strict=True)), {}, []
+        for operand, old_input in zip(wide, body.inputs, strict=True):
+            if operand not in inner:
+                nodes.append(_copy(casts[operand], inner))
+            names[old_input] = inner[operand]
+        nodes += [node.renamed(names) for node in body.nodes]
+        bodies.append(Graph(inputs, nodes, [names.get(value, value) for value in body.outputs]))
+    return _with_bodies(cond.rewired([index, *narrow]), bodies)
+
+
+def _is_cond(node: Node) -> bool:
+    """One that picks its branch by platform has no bodies, and is left alone."""
+    return node.name == "cond" and bool(node.bodies)
+
+
+def _with_bodies(cond: Node, bodies: list[Graph]) -> Node:
+    return dataclasses.replace(cond, bodies=tuple(map(without_dead_code, bodies)))
+
+
+def _copy(node: Node, names: dict[Value, Value]) -> Node:
+    """`node` for another graph, whose values `names` gives. Its new results are added to them."""
     names.update((value, value.twin()) for value in node.outputs)
-    return node.rewired(inputs, [names[value] for value in node.outputs])
+    return node.renamed(names)

@@ -1,29 +1,35 @@
-"""Ties groups to the computation of their inputs, which goes on around them."""
+"""Ties groups to the computation of their inputs, which goes on around them.
+
+A backward pass gives the gradient `a`, then a small `bias`, then `b`:
+
+    group 0: update a        group 0: update a      its results wait for b
+    group 1: update b   ->   group 1: update b      bias must exist by now
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from offload_opt._compiler.ir.graph import Value
-from offload_opt._compiler.ir.schedule import Control, Group, Send, Work
+from offload_opt._compiler.ir.schedule import Control, Group, Send
 from offload_opt._compiler.ir.update import Update
 
 
 def pace(groups: list[Group], ready: Mapping[Value, float], large: int) -> list[Group]:
     """Sets each group's `next_inputs` and `small_inputs`."""
     pending = {value: time for value, time in ready.items() if time > 0}
-    small = sorted((v for v in pending if v.size < large), key=pending.__getitem__, reverse=True)
+    # For each group that moves something, the large input that comes last.
     last_inputs: dict[int, Value] = {}
     for index, group in enumerate(groups):
-        inputs = [
-            v for work in group.work for v in _inputs(work) if v in pending and v.size >= large
-        ]
+        inputs = [value for value in _inputs(group) if value in pending and value.size >= large]
         if group.results and inputs:
             last_inputs[index] = max(inputs, key=pending.__getitem__)
 
+    # A stack, with the earliest on top. Each goes to the first group that waits at least as long.
+    small = sorted((v for v in pending if v.size < large), key=pending.__getitem__, reverse=True)
     paced = list(groups)
-    followers = [*last_inputs.values(), None][1:]
-    for (index, last), following in zip(last_inputs.items(), followers, strict=True):
+    followers = list(last_inputs.values())[1:]
+    for (index, last), following in itertools.zip_longest(last_inputs.items(), followers):
         small_inputs = []
         while small and pending[small[-1]] <= pending[last]:
             small_inputs.append(small.pop())
@@ -37,29 +43,24 @@ def pace(groups: list[Group], ready: Mapping[Value, float], large: int) -> list[
 def pair_calls(groups: list[Group], update: Update) -> list[Group]:
     """Lets a host call start beside earlier ones, so that the link and the CPU both work."""
     awaited = {value for value, time in update.ready.items() if time > 0}
-    limits, shares, widened = update.strategy.limits, list[float](), []
-    most, busy_limit = (
-        (limits.most_calls, limits.step_share) if update.in_step else (2, limits.pair_share)
-    )
+    limits = update.strategy.limits
+    most_calls = limits.most_calls if update.in_step else 2
+    busy_limit = limits.step_share if update.in_step else limits.pair_share
+    shares, paired = [], []
     for group in groups:
-        inputs = {value for work in group.work for value in _inputs(work)}
+        inputs = set(_inputs(group))
         # The first call must have freed its input before the device can hold two results.
         is_idle = awaited.isdisjoint(inputs) and len(shares) > 1
         awaited -= inputs
         if group.hosted:
             shares.append(group.share)
             limit = limits.idle_pair_share if is_idle else busy_limit
-            held = itertools.accumulate(reversed(shares[-most:]))
+            # What this call holds alone, with the one before, with the two before, and so on.
+            held = itertools.accumulate(reversed(shares[-most_calls:]))
             in_flight = sum(share <= limit for share in held)
             group = dataclasses.replace(group, in_flight=max(in_flight, group.in_flight))
-        widened.append(group)
-    return widened
-
-
-def _inputs(work: Work) -> list[Value]:
-    if isinstance(work, Send):
-        return []
-    return work.node.inputs if isinstance(work, Control) else work.inputs
+        paired.append(group)
+    return paired
 
 
 def within_turn(groups: list[Group]) -> list[Group]:
@@ -68,17 +69,17 @@ def within_turn(groups: list[Group]) -> list[Group]:
     Nothing overlaps the first transfer of a turn or the last, so small groups take both ends.
     Groups that need each other keep their order.
     """
-    moving = [group for group in groups if group.results]
-    made = {value for group in moving for value in group.results}
-    if not any(
-        value in made
-        for group in groups
-        for work in group.work
-        for value in _inputs(work)
-        if value not in group.results
-    ):
-        rising = sorted(moving, key=lambda group: group.share)
-        peaked = sorted(rising[::2] + rising[1::2][::-1], key=lambda group: group.hosted)
+    made = {value for group in groups for value in group.results}
+    if all(made.isdisjoint(set(_inputs(group)) - set(group.results)) for group in groups):
+        rising = sorted((group for group in groups if group.results), key=lambda x: x.share)
+        peaked = rising[::2] + rising[1::2][::-1]  # 1 2 3 4 5 becomes 1 3 5 4 2.
+        peaked.sort(key=lambda group: group.hosted)
         groups = [group for group in groups if not group.results] + peaked
     in_flight = len(groups) + 1 if any(group.hosted for group in groups) else 2
     return [dataclasses.replace(group, in_flight=in_flight) for group in groups]
+
+
+def _inputs(group: Group) -> Iterator[Value]:
+    for work in group.work:
+        if not isinstance(work, Send):
+            yield from work.node.inputs if isinstance(work, Control) else work.inputs

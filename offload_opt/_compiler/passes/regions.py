@@ -1,8 +1,15 @@
-"""Turns placed nodes into work: device nodes, host regions, and what is sent between them."""
+"""Turns placed nodes into work: device nodes, host regions, and what is sent between them.
+
+device  v2 = exp v0               exp
+host    v3 = mul v1* 0.9    ->    host(mul add)
+host    v4* = add v3 v2           sort
+device  v5* = sort v4*            send
+"""
 
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 
 from offload_opt._compiler.analysis import buffers, rules, sharding
 from offload_opt._compiler.ir.graph import Node, Value, alternate, free_values
@@ -20,13 +27,14 @@ def arrange(
         stages.setdefault(stage, []).append(node)
     work: list[Work] = []
     for stage, members in sorted(stages.items()):
-        if stage % 2:
+        if stage % 2:  # The odd stages are the host's.
             work.append(_region(placed, members))
             continue
         for node in members:
             work.append(control(node) if node in placed.device_control else node)
-            leaving = (value for value in node.outputs if value in placed.ends_on_host)
-            work += [Send(value) for value in leaving if value not in placed.starts_on_host]
+            for value in node.outputs:
+                if value in placed.ends_on_host and value not in placed.starts_on_host:
+                    work.append(Send(value))
     return work
 
 
@@ -38,24 +46,17 @@ def _region(placed: Placement, nodes: list[Node]) -> Region:
         inputs += dict.fromkeys(v for node in nodes for v in node.inputs if v.literal)
 
     def stays(value: Value) -> bool:
+        """Whether it is new state, or a later region reads it."""
         later = (node for node in placed.readers.get(value, ()) if node not in members)
         return value in placed.ends_on_host or not placed.host.isdisjoint(later)
 
     to_host = [value for value in results if value.shape and stays(value)]
     to_device = [value for value in results if value in placed.on_device or not value.shape]
-    crossing = [value for value in inputs if not placed.in_host_memory(value)] + to_device
-    wire = placed.update.strategy.wire_dtype
-    narrowed = {
-        value: wire
-        for value in crossing
-        if wire is not None
-        and value.shape
-        and value not in placed.facts.weights
-        and jnp.issubdtype(value.aval.dtype, jnp.floating)
-        and value.itemsize > wire.itemsize
-    }
+    outbound = [value for value in inputs if not placed.in_host_memory(value)]
+    narrowed = _narrowed(placed, outbound + to_device)
 
     def is_spent(_: Value, old: Value) -> bool:
+        """Whether `old` is state that nothing needs after this region, so it can be overwritten."""
         unread = members.issuperset(placed.readers[old]) and old not in placed.returned
         return old in placed.starts_on_host and old not in placed.facts.kept and unread
 
@@ -65,6 +66,15 @@ def _region(placed: Placement, nodes: list[Node]) -> Region:
     state_of = sharding.state_of_same_leaf(nodes, stored, inputs + results)
     guarded = _origins(nodes, inputs, results) - rules.irreducible(nodes, placed.starts_on_host)
     return Region(nodes, inputs, to_host, to_device, replaced, narrowed, stored, state_of, guarded)
+
+
+def _narrowed(placed: Placement, crossing: list[Value]) -> dict[Value, np.dtype]:
+    """The arrays that cross in the wire's type: wider floats, and never weights."""
+    wire = placed.update.strategy.wire_dtype
+    if wire is None:
+        return {}
+    floats = [v for v in crossing if v.shape and jnp.issubdtype(v.aval.dtype, jnp.floating)]
+    return {v: wire for v in floats if v.itemsize > wire.itemsize and v not in placed.facts.weights}
 
 
 def _origins(nodes: list[Node], inputs: list[Value], results: list[Value]) -> set[Value]:

@@ -1,7 +1,16 @@
-"""Graph rewrites that keep the results and give the later passes better choices."""
+"""Graph rewrites that keep the results and give the later passes better choices.
+
+Here one cast becomes two, so that each can run beside its reader and only the narrow `v0` crosses:
+
+    v2 = convert_element_type v0        v2 = convert_element_type v0
+    v3* = add v1* v2               ->   v3* = add v1* v2
+    v4 = sort v2                        v5 = convert_element_type v0
+                                        v4 = sort v5
+"""
 
 import dataclasses
 import warnings
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
@@ -18,11 +27,10 @@ def rewrite(update: Update, backend: Backend) -> Update:
     if update.turn and not backend.uses_pass:
         # Without our XLA pass, a host call's slices would come back through the device.
         strategy = dataclasses.replace(strategy, mode="stream")
-    if backend.rewrites_steps and any(
-        v.nbytes > strategy.limits.smallest_piece for v in graph.inputs
-    ):
+    has_large_leaf = any(value.nbytes > strategy.limits.smallest_piece for value in graph.inputs)
+    if backend.rewrites_steps and has_large_leaf:
         graph = merge_equal_nodes(graph)  # A loop over pieces would store each copy whole.
-    if update.strategy.control_flow in ("auto", "around"):
+    if strategy.control_flow in ("auto", "around"):
         graph = branches.fill(dataclasses.replace(update, graph=graph), backend)
     update = dataclasses.replace(update, graph=copy_cheap_nodes(graph), strategy=strategy)
     if strategy.parks_from is not None and not backend.rewrites_steps:
@@ -60,43 +68,42 @@ def copy_cheap_nodes(graph: Graph) -> Graph:
 
 
 def merge_equal_nodes(graph: Graph) -> Graph:
-    """Computes each elementwise value once, as XLA will. Two results stay two arrays.
+    """Computes each elementwise value once, as XLA will.
 
-    Arrays that are made from scalars alone stay apart too, or they would tie leaves together.
+        v1 = square v0        v1 = square v0
+        v2 = square v0   ->   v3 = add v1 v1
+        v3 = add v1 v2
+
+    Two results stay two arrays. Arrays that are made from scalars alone stay apart too, or they
+    would tie leaves together.
     """
     returned = set(graph.outputs)
-    first: dict[object, Value] = {}
-    same: dict[Value, Value] = {}
-    """The value that stands for each of a set of equal ones."""
-    uniform: dict[Value, Value] = {}
-    """The same for those that stay apart."""
-    result_of: dict[Value, Value] = {}
+    first: dict[Hashable, Value] = {}
+    merged: dict[Value, Value] = {}  # For a value whose node is dropped, the first equal one.
+    uniform: dict[Value, Value] = {}  # The same for arrays made from scalars, whose nodes stay.
+    result_of: dict[Value, Value] = {}  # For a value that stands in for a result, that result.
     nodes = []
     for node in graph.nodes:
-        node = node.rewired([same.get(value, value) for value in node.inputs])
+        node = node.renamed(merged)
         if rules.is_elementwise(node):
             (value,) = node.outputs
-            operands = (
-                (v.aval, np.asarray(v.constant).tobytes()) if v.literal else uniform.get(v, v)
-                for v in node.inputs
-            )
-            twin = first.setdefault(
-                (node.eqn.primitive, *node.eqn.params.items(), *operands), value
-            )
+            equal = first.setdefault(_computation(node, uniform), value)
+            both_returned = value in returned and (equal in returned or equal in result_of)
             if value.shape and all(v in uniform or not v.shape for v in node.inputs):
-                uniform[value] = twin
-            elif twin is not value and not (
-                value in returned and (twin in returned or twin in result_of)
-            ):
-                same[value] = twin
+                uniform[value] = equal
+            elif equal is not value and not both_returned:
+                merged[value] = equal
                 if value in returned:
-                    result_of[twin] = value
+                    result_of[equal] = value
                 continue
         nodes.append(node)
+    # Callers know a result by its value, so the node that stayed makes it under that name.
+    return Graph(graph.inputs, [node.renamed(result_of) for node in nodes], graph.outputs)
 
-    def named(values: list[Value]) -> list[Value]:
-        return [result_of.get(value, value) for value in values]
 
-    return Graph(
-        graph.inputs, [x.rewired(named(x.inputs), named(x.outputs)) for x in nodes], graph.outputs
-    )
+def _computation(node: Node, uniform: Mapping[Value, Value]) -> Hashable:
+    """Equal for nodes that compute the same. Literals compare by bits, since 0.0 == -0.0."""
+    key: list[Hashable] = [node.eqn.primitive, *node.eqn.params.items()]
+    for v in node.inputs:
+        key.append((v.aval, np.asarray(v.constant).tobytes()) if v.literal else uniform.get(v, v))
+    return tuple(key)

@@ -1,4 +1,9 @@
-"""Turns a function into a graph: trace with device types, inline calls, drop dead code."""
+"""Turns a function into a graph: trace with device types, inline calls, drop dead code.
+
+def f(x):                          in v0
+    unused = jnp.exp(x)      ->    v1 = sin v0
+    return jax.jit(jnp.sin)(x)     out v1
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -10,12 +15,8 @@ from offload_opt import _compat
 from offload_opt._backends import hints
 from offload_opt._compat import Array
 from offload_opt._compiler.ir.graph import Graph, Node, Value
-from offload_opt._compiler.tracing.control_flow import (
-    carry_positions,
-    counter_p,
-    rarely_changes_p,
-    sliced_positions,
-)
+from offload_opt._compiler.tracing import control_flow
+from offload_opt._compiler.tracing.control_flow import counter_p, rarely_changes_p
 
 sharded_as_p = hints.identity("sharded_as")
 """Shows a sharding that a type hides to code that is being traced. Graphs leave it out."""
@@ -48,14 +49,17 @@ def splice(
 
 
 class _Builder:
+    """Appends a node to `nodes` for each equation. Marks become fields of the nodes they reach."""
+
     def __init__(self, nodes: list[Node], deep: bool) -> None:
         self.nodes, self.deep = nodes, deep
-        self.rare: set[Value] = set()
-        self.counters: dict[Value, int] = {}
+        self.rare: set[Value] = set()  # A `cond` on one of these is rare.
+        self.counters: dict[Value, int] = {}  # A `while` that carries one has this many turns.
 
     def inline(
         self, closed: Jaxpr, inputs: Sequence[Value], call: SourceInfo | None = None
     ) -> list[Value]:
+        """Adds its equations, and returns its results. `call` is where it was called from."""
         jaxpr, constants = _compat.open_jaxpr(closed)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, constant in zip(jaxpr.constvars, constants, strict=True):
@@ -78,6 +82,7 @@ class _Builder:
         return list(map(read, jaxpr.outvars))
 
     def _add(self, eqn: JaxprEqn, operands: list[Value], source: SourceInfo) -> list[Value]:
+        """The values of the equation's results. A mark gives its operands, and leaves no node."""
         if eqn.primitive is rarely_changes_p:
             self.rare.update(operands)
         if eqn.primitive is counter_p:
@@ -87,27 +92,33 @@ class _Builder:
         if self.deep and _is_plain_call(eqn):
             return self.inline(eqn.params["jaxpr"], operands, source)
         results = [Value(var.aval) for var in eqn.outvars]  # pyright: ignore[reportArgumentType]
-        name, rare = eqn.primitive.name, not self.rare.isdisjoint(operands)
-        if rare and name in ("convert_element_type", "clamp"):  # On its way to be an index.
+        name, is_rare = eqn.primitive.name, not self.rare.isdisjoint(operands)
+        if is_rare and name in ("convert_element_type", "clamp"):  # On its way to be an index.
             self.rare.update(results)
         bodies = tuple(map(graph_of, _bodies(eqn))) if self.deep else ()
         update = eqn.params["update"] if name == "offload_update" else None
-        turns = eqn.params["length"] if name == "scan" else 1
-        if name == "while":
-            turns = next((self.counters[value] for value in operands if value in self.counters), 1)
-        node = Node(eqn, operands, results, bodies, rare and name == "cond", update, turns, source)
+        rare, turns = is_rare and name == "cond", self._turns(eqn, operands)
+        node = Node(eqn, operands, results, bodies, rare, update, turns, source)
         self.nodes.append(node)
         passed = _passed_through(node) if self.deep else {}
         return [passed.get(value, value) for value in results]
+
+    def _turns(self, eqn: JaxprEqn, operands: list[Value]) -> int:
+        """How often a loop goes round. 1 if that is not known, or if it is no loop."""
+        if eqn.primitive.name == "while":
+            return next((self.counters[value] for value in operands if value in self.counters), 1)
+        return eqn.params["length"] if eqn.primitive.name == "scan" else 1
 
 
 def _passed_through(node: Node) -> dict[Value, Value]:
     """Results that are just an operand. `nnx.remat` in a scan returns every parameter this way."""
     if node.name == "scan":
         (body,) = node.bodies
-        sources = {body.inputs[at]: node.inputs[at] for at in sliced_positions(node)}
-        pairs = list(zip(node.outputs, body.outputs, strict=True))[len(carry_positions(node)) :]
-        found = {result: sources[x] for result, x in pairs if x in sources}
+        # Slices that are stacked again as they came make up the array that they came from.
+        sliced = {body.inputs[at]: node.inputs[at] for at in control_flow.sliced_positions(node)}
+        stacked = control_flow.stacked_results(node)
+        inner = zip(node.outputs, body.outputs, strict=True)
+        found = {result: sliced[x] for result, x in inner if x in sliced and result in stacked}
     elif node.name in ("remat2", "checkpoint"):
         jaxpr = _compat.open_jaxpr(node.eqn.params["jaxpr"])[0]
         given = dict(zip(jaxpr.invars, node.inputs, strict=True))
