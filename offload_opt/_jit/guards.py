@@ -25,17 +25,17 @@ def check(
     graph = trace.graph_of(jaxpr)
     origins = {value: at for at, value in enumerate(graph.inputs)}
     for node, around, found, is_manual in _markers(graph, origins, False):
-        assert node.update is not None
-        for value in itertools.compress(node.inputs, node.update.ports.inputs):
+        update = node.as_update()
+        for value in itertools.compress(node.inputs, update.ports.inputs):
             if not value.host_typed and value in found and (name := donated(found[value])):
                 raise ValueError(
                     f"{name} is donated, and is in device memory though it is offloaded state. "
                     "Nothing was donated. Move it first: "
                     "state = offload_opt.place(tx, state, params)."
                 )
-        if node.update.check_shardings and not (is_manual or node.eqn.params["batches"]):
-            pairs = zip(node.update.graph.inputs, node.inputs, strict=True)
-            node.update.check_shardings({x: shardings[found[v]] for x, v in pairs if v in found})
+        if update.check_shardings and not (is_manual or node.eqn.params["batches"]):
+            pairs = zip(update.graph.inputs, node.inputs, strict=True)
+            update.check_shardings({x: shardings[found[v]] for x, v in pairs if v in found})
         _warn_of_changed_results(node, around)
 
 
@@ -81,11 +81,11 @@ def _markers(
 
 
 def _warn_of_changed_results(node: Node, graph: Graph) -> None:
-    assert node.update is not None
-    sums = node.update.sums
+    update = node.as_update()
+    sums = update.sums
     watched = {
         value: sums[inner].warning
-        for value, inner in zip(node.outputs, node.update.graph.outputs, strict=True)
+        for value, inner in zip(node.outputs, update.graph.outputs, strict=True)
         if inner in sums and sums[inner].warning
     }
     if not watched:

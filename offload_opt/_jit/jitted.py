@@ -227,11 +227,11 @@ def _whole_step(
     if not _compat.is_plain(_compat.open_jaxpr(traced.jaxpr)[0]):
         return None
     jaxpr, constants, used = _compat.without_constants(traced.jaxpr)
-    placed = [*[None] * len(constants), *itertools.compress(shardings, used)]
+    known_shardings = [*[None] * len(constants), *itertools.compress(shardings, used)]
 
     def run(*flat: Array) -> list[Array]:
         operands = [*constants, *itertools.compress(flat, used)]
-        return whole_step.bind(jaxpr, operands, placed, is_check=is_check)
+        return whole_step.bind(jaxpr, operands, known_shardings, is_check=is_check)
 
     return run
 
@@ -239,12 +239,12 @@ def _whole_step(
 def _signature(x: object) -> Hashable:
     sharding = known.sharding_of(x)
     if isinstance(sharding, NamedSharding):
-        sharding = _placement_key(sharding)
+        sharding = _sharding_key(sharding)
     return _compat.type_of(x), sharding
 
 
 @functools.lru_cache(maxsize=1024)
-def _placement_key(sharding: NamedSharding) -> Hashable:
+def _sharding_key(sharding: NamedSharding) -> Hashable:
     """Equal for P("x") and P("x", None): JAX returns either."""
     axes = list(sharding.spec)
     while axes and axes[-1] is None:

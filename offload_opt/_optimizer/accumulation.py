@@ -15,22 +15,22 @@ from offload_opt._flat import PyTree
 
 def with_cheap_micro_steps(inner: Any) -> Any:
     """`inner`, but a `MultiSteps` runs its optimizer only on the last micro-step."""
-    steps = getattr(inner.update, "__self__", None)
-    if type(steps) is not optax.MultiSteps or inner.update != steps.update:
+    wrapper = getattr(inner.update, "__self__", None)
+    if type(wrapper) is not optax.MultiSteps or inner.update != wrapper.update:
         return inner
-    accumulator = copy.copy(steps)
+    accumulator = copy.copy(wrapper)
     accumulator._opt = optax.with_extra_args_support(optax.set_to_zero())
 
     def update(
         grads: PyTree, state: PyTree, params: PyTree = None, **extra: object
     ) -> tuple[PyTree, PyTree]:
-        skip, skip_state = steps._should_skip_update_fn(grads, state.gradient_step, params)
+        skip, skip_state = wrapper._should_skip_update_fn(grads, state.gradient_step, params)
 
         @jax.jit  # Traced once, for the updates' types and for the branch, and then inlined.
-        def last_step() -> tuple[PyTree, PyTree]:
-            add = functools.partial(steps._acc_update, n_acc=state.mini_step)
+        def last_micro_step() -> tuple[PyTree, PyTree]:
+            add = functools.partial(wrapper._acc_update, n_acc=state.mini_step)
             total = jax.tree.map(add, grads, state.acc_grads)
-            updates, inner_state = steps.inner_opt.update(
+            updates, inner_state = wrapper.inner_opt.update(
                 optax.tree.cast_like(total, grads), state.inner_opt_state, params=params, **extra
             )
             return updates, state._replace(
@@ -43,7 +43,7 @@ def with_cheap_micro_steps(inner: Any) -> Any:
                 skip_state=skip_state,
             )
 
-        types = last_step.eval_shape()[0]
+        types = last_micro_step.eval_shape()[0]
 
         def accumulate() -> tuple[PyTree, PyTree]:
             _, new = accumulator.update(
@@ -52,8 +52,8 @@ def with_cheap_micro_steps(inner: Any) -> Any:
             zeros = jax.tree.map(jnp.zeros_like, types)
             return zeros, new._replace(inner_opt_state=state.inner_opt_state)
 
-        is_last = state.mini_step == steps._every_k_schedule(state.gradient_step) - 1
-        return lax.cond(is_last & jnp.logical_not(skip), last_step, accumulate)
+        is_last = state.mini_step == wrapper._every_k_schedule(state.gradient_step) - 1
+        return lax.cond(is_last & jnp.logical_not(skip), last_micro_step, accumulate)
 
     return optax.GradientTransformationExtraArgs(inner.init, cast(Any, update))
 

@@ -114,7 +114,7 @@ class Compact:
         return Traced.of(lambda p: (self.inner.init(self.widened(p)),), params)
 
     def _traced_update(self, params: Flat, init: Traced) -> Traced:
-        """One step of `inner`, to see what it does with its state."""
+        """One update of `inner`, to see what it does with its state."""
 
         def update(grads: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
             wide = self.widened(grads), state, self.widened(params)
@@ -134,9 +134,9 @@ class Compact:
 
     def _kept_exact(self, params: Flat, init: Traced) -> dict[Path, str]:
         """The state that rounding would harm, and why."""
-        step = self._traced_update(params, init)
-        state, weights = step.inputs[1], weights_in(step, init)
-        opposed = cancelling.find(step.graph, (x for x in state.arrays if x not in weights))
+        traced = self._traced_update(params, init)
+        state, weights = traced.inputs[1], weights_in(traced, init)
+        opposed = cancelling.find(traced.graph, (x for x in state.arrays if x not in weights))
         reasons = dict.fromkeys(opposed, "a root is taken of their difference")
         reasons |= dict.fromkeys(weights, "made from the weights")
         return {path: reasons[value] for path, value in state.items() if value in reasons}
@@ -160,11 +160,11 @@ class Compact:
 
     def _capped(self, state: PyTree, params: Flat, init: Traced) -> PyTree:
         """The encoded `state`, with each moment that is divided by another bounded by that one."""
-        step = self._traced_update(params, init)
+        traced = self._traced_update(params, init)
         leaves, structure = jax.tree.flatten_with_path(state, is_coded)
         by_path = dict(leaves)
-        paths = {x: path for path, x in step.inputs[1].items() if is_coded(by_path.get(path))}
-        for pair, power in quotients.find(step.graph, paths).items():
+        paths = {x: path for path, x in traced.inputs[1].items() if is_coded(by_path.get(path))}
+        for pair, power in quotients.find(traced.graph, paths).items():
             numerator, divisor = (paths[value] for value in pair)
             by_path[numerator] = capped(by_path[numerator], by_path[divisor], power)
         return structure.unflatten(by_path.values())
@@ -189,7 +189,7 @@ class Compact:
             corrections = old
         else:
             wide = masters.each(lambda c, p: None if c is None else master(p, c), old, params)
-            updates, inner, wide = masters.step(self.inner, grads, inner, wide, params, extra)
+            updates, inner, wide = masters.advance(self.inner, grads, inner, wide, params, extra)
             corrections = masters.each(
                 lambda w, p: None if w is None else correction(w, p.dtype), wide, params
             )

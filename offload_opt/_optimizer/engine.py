@@ -70,16 +70,16 @@ class Engine:
     def update(
         self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: object
     ) -> tuple[PyTree, PyTree]:
-        return self._step(False, updates, state, params, extra)
+        return self._run(False, updates, state, params, extra)
 
     def apply(
         self, grads: PyTree, state: PyTree, params: PyTree, **extra: object
     ) -> tuple[PyTree, PyTree]:
         if params is None:
             raise TypeError("apply needs the parameters: apply(grads, state, params).")
-        return self._step(True, grads, state, params, extra)
+        return self._run(True, grads, state, params, extra)
 
-    def _step(
+    def _run(
         self, applying: bool, grads: PyTree, state: PyTree, params: PyTree, extra: PyTree
     ) -> PyTree:
         compact.require_form(state, self.options)
@@ -98,19 +98,20 @@ class Engine:
             Flat.of(extra, () if is_staging else REAL_NUMBERS),
         )
         if not is_staging:
-            self._placement(*args[:3])
+            self._locate_state(*args[:3])
         # A function among the arguments may close over values that change between eager calls.
         cache = not any(callable(leaf) for *_, leaf in args[3].others)
         first, new_state = self._staged[applying](*args, cache=cache)
         return first.tree(), new_state.tree()
 
-    def _placement(
+    def _locate_state(
         self, grads: Flat, state: Flat, params: Flat
     ) -> tuple[list[bool], Overrides, list[checks.Pair]]:
+        """Which state is offloaded, and how it is sharded. Raises if the arguments disagree."""
         types = state.holding(map(jax.typeof, state.arrays))
-        model = params if params.arrays else grads
-        on_host = selection.choose(self.options, types, model)
-        overrides = Overrides.find(self.options, types, on_host, model)
+        like = params if params.arrays else grads
+        on_host = selection.choose(self.options, types, like)
+        overrides = Overrides.find(self.options, types, on_host, like)
         compare = functools.partial(
             checks.require_matching_shardings, state, on_host, overrides.of_state
         )
@@ -119,7 +120,7 @@ class Engine:
     def _stage(
         self, applying: bool, grads: Flat, state: Flat, params: Flat, extra: Flat
     ) -> list[Flat]:
-        on_host, overrides, pairs = self._placement(grads, state, params)
+        on_host, overrides, pairs = self._locate_state(grads, state, params)
         traced = self._trace(applying, overrides, grads, state, params, extra)
         was_on_host = dict(zip(state.paths, on_host, strict=True))
         types = traced.types(1)
@@ -164,7 +165,7 @@ class Engine:
         grads, state, params, _ = args
         optimizer = self._optimizer(params)
 
-        def step(
+        def update(
             grads: PyTree, state: PyTree, params: PyTree, extra: PyTree
         ) -> tuple[PyTree, PyTree]:
             like_state = overrides.constrained
@@ -174,12 +175,12 @@ class Engine:
             return apply_updates(params, updates) if applying else updates, state
 
         def check() -> None:
-            for model in filter(lambda flat: flat.arrays, (params, grads)):
-                init = functools.partial(self._initial_types, model)
+            for like in filter(lambda flat: flat.arrays, (params, grads)):
+                init = functools.partial(self._initial_types, like)
                 checks.require_matching_state(init, state)
 
         try:
-            traced = Traced.of(step, *args, keep=(_STATE, _PARAMS))
+            traced = Traced.of(update, *args, keep=(_STATE, _PARAMS))
         except (AttributeError, TypeError, ValueError):
             check()
             raise

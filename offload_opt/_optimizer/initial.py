@@ -37,11 +37,11 @@ def _trace(
 ) -> Traced:
     def init(tree: PyTree) -> tuple[PyTree]:
         tree = prepare(tree)
-        state, models = Flat.of(optimizer.init(tree)), Flat.of(tree, ())
-        pairs = zip(state.arrays, owners.find(state, models), strict=True)
+        state, like = Flat.of(optimizer.init(tree)), Flat.of(tree, ())
+        pairs = zip(state.arrays, owners.find(state, like), strict=True)
         return (
             state.holding(
-                x if i is None else typed_like(x, models.arrays[i]) for x, i in pairs
+                x if i is None else typed_like(x, like.arrays[i]) for x, i in pairs
             ).tree(),
         )
 

@@ -45,15 +45,15 @@ def _fingerprint(weights: PyTree, params: PyTree) -> jax.Array:
 def _reload(weight: Array | None, param: Array) -> Array | None:
     """The master of a parameter that something else may have changed. It rounds to `param`.
 
-    After a small change, such as another optimizer's step, the master keeps what rounding had
+    After a small change, such as another optimizer's update, the master keeps what rounding had
     left over, so that neither optimizer's progress is lost.
     """
     if weight is None:
         return None
     wide, narrow = param.astype(weight.dtype), rounded(weight, param.dtype)
     moved = wide + (weight - narrow)
-    is_step = (jnp.abs(wide - narrow) < jnp.abs(wide) / 8) & (rounded(moved, param.dtype) == wide)
-    return jnp.where(narrow == wide, weight, jnp.where(is_step, moved, wide))
+    is_small = (jnp.abs(wide - narrow) < jnp.abs(wide) / 8) & (rounded(moved, param.dtype) == wide)
+    return jnp.where(narrow == wide, weight, jnp.where(is_small, moved, wide))
 
 
 def _warn_if_widened(weight: Array | None, param: Array) -> None:
@@ -65,7 +65,7 @@ def _warn_if_widened(weight: Array | None, param: Array) -> None:
         )
 
 
-def step(
+def advance(
     inner: optax.GradientTransformationExtraArgs,
     grads: PyTree,
     state: PyTree,
@@ -76,14 +76,14 @@ def step(
     """The updates of the parameters, the new state, and the new master `weights`."""
     wide = each(lambda w, g: g if w is None or g is None else g.astype(w.dtype), weights, grads)
     current = each(lambda w, p: p if w is None else w, weights, params)
-    steps, state = inner.update(wide, state, current, **extra)
-    weights = each(lambda w, u: w if w is None or u is None else add_update(w, u), weights, steps)
-    return each(_catch_up, weights, params, steps), state, weights
+    updates, state = inner.update(wide, state, current, **extra)
+    weights = each(lambda w, u: w if w is None or u is None else add_update(w, u), weights, updates)
+    return each(_catch_up, weights, params, updates), state, weights
 
 
-def _catch_up(weight: Array | None, param: Array, step: Array | None) -> Array | None:
-    if weight is None or step is None:
-        return step
+def _catch_up(weight: Array | None, param: Array, update: Array | None) -> Array | None:
+    if weight is None or update is None:
+        return update
     narrow, wide = weight.astype(param.dtype).astype(weight.dtype), param.astype(weight.dtype)
     return jnp.where(narrow == wide, 0, narrow - wide)  # An infinity minus itself is NaN.
 
@@ -128,7 +128,7 @@ def with_masters(
         weights = each(
             lambda w, new, p: _reload(w, p) if new is None else new, old, weights, params
         )
-        updates, inner_state, weights = step(inner, grads, state.inner, weights, params, extra)
+        updates, inner_state, weights = advance(inner, grads, state.inner, weights, params, extra)
         applied = each(
             lambda w, p, u: p if w is None or u is None else add_update(p, u),
             weights,

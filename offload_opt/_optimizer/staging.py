@@ -119,18 +119,18 @@ class Traced:
         return _deal(self.outputs, marker.bind(update, self.jaxpr, operands))
 
 
-def weights_in(step: Traced, init: Traced | None) -> set[Value]:
-    """The inputs of `step(grads, state, params)` that are parameters, or state made from them."""
-    state, seeds = dict(step.inputs[1].items()), list(step.inputs[2].arrays)
+def weights_in(update: Traced, init: Traced | None) -> set[Value]:
+    """The inputs of `update(grads, state, params)` that are parameters, or state made from them."""
+    state, seeds = dict(update.inputs[1].items()), list(update.inputs[2].arrays)
     if init:
         copies = weights.reached(init.graph, init.inputs[0].arrays, {})
         seeds += (
             state[p] for p, value in init.outputs[0].items() if p in state and value in copies
         )
-    position = {value: index for index, value in enumerate(step.graph.inputs)}
-    new_state = enumerate(step.outputs[1].paths, len(step.outputs[0].paths))
+    position = {value: index for index, value in enumerate(update.graph.inputs)}
+    new_state = enumerate(update.outputs[1].paths, len(update.outputs[0].paths))
     carried = {o: position[state[p]] for o, p in new_state if p in state}
-    return step.read & weights.reached(step.graph, seeds, carried)
+    return update.read & weights.reached(update.graph, seeds, carried)
 
 
 def _deal(shapes: Sequence[Flat], items: Sequence[object]) -> list[Flat]:

@@ -88,11 +88,12 @@ def require_room(
         amount = f"{format_bytes(total)} ({total:,} bytes)"
         raise MemoryError(f"The offloaded state needs {amount} on this host, and {shortage}")
     # The gaps between arrays are an estimate too, since they depend on the pool's history.
-    step = dataclasses.replace(
+    in_step = dataclasses.replace(
         need, gradients=gradients, staging=staging if pool else 0, state_sizes=tuple(sizes)
     )
-    if shortage := _shortage(step):
-        warnings.warn(f"The state fits, but a step may need {step}, and {shortage}", stacklevel=2)
+    if shortage := _shortage(in_step):
+        message = f"The state fits, but a step may need {in_step}, and {shortage}"
+        warnings.warn(message, stacklevel=2)
     _most_arrays[:] = max(_most_arrays, sizes, key=sum)
 
 

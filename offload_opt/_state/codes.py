@@ -18,9 +18,9 @@ _SIGNED_TOP, _UNSIGNED_TOP = 125, 253
 """The code of a block's largest magnitude. The next two are infinity and NaN."""
 _SIGN = 128
 _MARGIN = 2**-13
-"""A value this near to a code, in steps, takes it. So what was decoded encodes as it was."""
+"""A value this near to a code, in gaps between codes, takes it. So decoding can be undone."""
 _COARSE = 16
-"""Below this code, one is over an eighth more than the last, so rounding can multiply a step."""
+"""Below this code, one is over an eighth more than the last, so rounding can multiply an update."""
 _HEADROOM = 2
 """How far a coarse numerator's quotient may exceed that of the block's scales."""
 
@@ -51,14 +51,14 @@ def _top(signed: Array) -> Array:
     return jnp.where(signed, np.float32(_SIGNED_TOP), np.float32(_UNSIGNED_TOP))
 
 
-def _level(step: Array, signed: Array) -> Array:
+def _level(code: Array, signed: Array) -> Array:
     """A code's share of the scale. A block with no sign may hold squares, so it reaches lower."""
     top = _top(signed)
-    square = jnp.square(jnp.where(step == top, 1, step / top))
+    square = jnp.square(jnp.where(code == top, 1, code / top))
     return jnp.where(signed, square, jnp.square(square))
 
 
-def _step_below(share: Array, signed: Array) -> Array:
+def _code_below(share: Array, signed: Array) -> Array:
     """The largest code whose level is no more than `share`."""
     root = jnp.sqrt(share)
     return jnp.floor(_top(signed) * jnp.where(signed, root, jnp.sqrt(root)))
@@ -88,17 +88,17 @@ def encode(x: Array, scale: Array, count: Array | None = None) -> Array:
     x = _blocks(x.astype(jnp.float32), scale.shape[-2])
     signed = jnp.signbit(scale)
     top, share = _top(signed), jnp.abs(x) / jnp.where(scale == 0, 1, jnp.abs(scale))
-    below = jnp.minimum(_step_below(share, signed), top - 1)
+    below = jnp.minimum(_code_below(share, signed), top - 1)
     low, high = _level(below, signed), _level(below + 1, signed)
     threshold = jnp.float32(0.5) if count is None else _noise(below, count)
-    # A divisor that wanders down among its coarsest codes multiplies the step, so those lean up.
+    # A divisor that wanders down among its coarsest codes multiplies the update, so those lean up.
     leans_up = ~signed & (below < _COARSE)
     threshold = jnp.where(leans_up, _for_reciprocal(threshold, low, high), threshold)
-    step = below + (share - low > (high - low) * threshold)
-    step = jnp.where(signed | (x == 0), step, jnp.maximum(step, 1))  # Adam divides by these.
-    step = jnp.where(jnp.isnan(x), top + 2, jnp.where(jnp.isinf(x), top + 1, step))
-    step += jnp.where(_is_negative(x), np.float32(_SIGN), 0)
-    return _reshaped(step.astype(jnp.uint8), shape)
+    code = below + (share - low > (high - low) * threshold)
+    code = jnp.where(signed | (x == 0), code, jnp.maximum(code, 1))  # Adam divides by these.
+    code = jnp.where(jnp.isnan(x), top + 2, jnp.where(jnp.isinf(x), top + 1, code))
+    code += jnp.where(_is_negative(x), np.float32(_SIGN), 0)
+    return _reshaped(code.astype(jnp.uint8), shape)
 
 
 def _for_reciprocal(threshold: Array, low: Array, high: Array) -> Array:
@@ -106,7 +106,7 @@ def _for_reciprocal(threshold: Array, low: Array, high: Array) -> Array:
     return threshold * low / (threshold * low + (1 - threshold) * high)
 
 
-def _steps(codes: Array, scale: Array) -> tuple[Array, Array]:
+def _without_sign(codes: Array, scale: Array) -> tuple[Array, Array]:
     """In blocks: each code without its sign, and whether its block has signs."""
     signed = jnp.signbit(scale[..., None])
     codes = _blocks(codes, scale.shape[-1])
@@ -122,20 +122,20 @@ def capped(
     is no more than the block's largest true quotient, so a coarse code is cut to a small multiple
     of that. The others are near enough to their values, and stay.
     """
-    step, signed = _steps(codes, scale)
-    divisor_share = _level(*_steps(divisor, divisor_scale))
-    limit = _step_below(_HEADROOM * divisor_share**power, signed)
+    code, signed = _without_sign(codes, scale)
+    divisor_share = _level(*_without_sign(divisor, divisor_scale))
+    limit = _code_below(_HEADROOM * divisor_share**power, signed)
     limit = jnp.where(signed, limit, jnp.maximum(limit, 1))  # As in `encode`.
-    excess = jnp.where((step < _COARSE) & (step > limit), step - limit, 0)
+    excess = jnp.where((code < _COARSE) & (code > limit), code - limit, 0)
     return codes - _reshaped(excess.astype(jnp.uint8), codes.shape)
 
 
 def decode(codes: Array, scale: Array, *, dtype: np.dtype) -> Array:
-    step, signed = _steps(codes, scale)
+    code, signed = _without_sign(codes, scale)
     top = _top(signed)
-    size = jnp.abs(scale[..., None]) * _level(step, signed)
-    size = jnp.where(signed | (step == 0), size, jnp.maximum(size, jnp.finfo(jnp.float32).tiny))
-    size = jnp.where(step > top, jnp.where(step > top + 1, np.float32(np.nan), np.inf), size)
+    size = jnp.abs(scale[..., None]) * _level(code, signed)
+    size = jnp.where(signed | (code == 0), size, jnp.maximum(size, jnp.finfo(jnp.float32).tiny))
+    size = jnp.where(code > top, jnp.where(code > top + 1, np.float32(np.nan), np.inf), size)
     is_negative = signed & (_blocks(codes, scale.shape[-1]) >= _SIGN)
     return _reshaped(jnp.where(is_negative, -size, size).astype(dtype), codes.shape)
 
@@ -146,8 +146,8 @@ def rounded(x: Array, dtype: np.dtype) -> Array:
     normal = lax.reduce_precision(x, info.nexp, info.nmant)  # It flushes subnormals to zero.
     if info.nexp == jnp.finfo(x.dtype).nexp:
         return normal
-    step = float(info.smallest_subnormal)
-    return jnp.where(jnp.abs(x) < float(info.smallest_normal), jnp.round(x / step) * step, normal)
+    gap = float(info.smallest_subnormal)
+    return jnp.where(jnp.abs(x) < float(info.smallest_normal), jnp.round(x / gap) * gap, normal)
 
 
 def _bits(x: Array) -> Array:
@@ -165,7 +165,7 @@ def correction(master: Array, *, dtype: np.dtype) -> Array:
 
 
 def master(param: Array, correction: Array) -> Array:
-    """It is within half a step of `param`, so weights that were loaded since are kept."""
+    """It rounds to `param`, so weights that were loaded since are kept."""
     wide = param.astype(jnp.float32)
     exact = lax.bitcast_convert_type(_bits(wide) + correction.astype(jnp.int32), jnp.float32)
     return jnp.where(rounded(exact, param.dtype) == wide, exact, wide)

@@ -51,9 +51,9 @@ class Overrides:
         return jax.tree.map_with_path(lambda p, x: constrain(x, self.of_params.get(tuple(p))), tree)
 
 
-def typed_like(x: Array, model: Array) -> Array:
-    """`x`, sharded over Explicit axes as `model` is."""
-    mine, theirs = jax.typeof(x), jax.typeof(model)
+def typed_like(x: Array, like: Array) -> Array:
+    """`x`, sharded over Explicit axes as `like` is."""
+    mine, theirs = jax.typeof(x), jax.typeof(like)
     if mine.shape == theirs.shape and mine.sharding.spec != theirs.sharding.spec:
         return jax.sharding.reshard(x, theirs.sharding)
     return x
