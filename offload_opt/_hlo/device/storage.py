@@ -86,16 +86,18 @@ class Storage:
         ends = editing.ends(computation)
         endings = set(ends.values())
         for i in computation.instructions:
-            if i.opcode in BOOKKEEPING or i.id in endings:
+            this: int = i.id
+            if i.opcode in BOOKKEEPING or this in endings:
                 continue
+            end = ends.get(this, this)
             reads = self.buffers(i.operand_ids)
             if i.opcode in _CONTROL_FLOW:
                 writes = self._written_inside(i)  # What a loop only passes on, it does not write.
             else:
-                writes = self.buffers([ends.get(i.id, i.id)])
+                writes = self.buffers([end])
             if i.opcode == "async-start":  # Its callee may overwrite an operand and not return it.
                 writes |= self._written_inside(i)
-            yield i.id, Access(reads, writes, ends.get(i.id, i.id))
+            yield this, Access(reads, writes, end)
 
     def _written_inside(self, caller: Message) -> frozenset[Buffer]:
         written: set[Buffer] = set()
