@@ -20,6 +20,15 @@ pytestmark = needs_pass
 SHAPE = (96, 96)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _usual_optimizations():
+    """The suite turns LLVM's down. But a wrong promise about aliasing shows only with them on."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 def run_donating(fn, inputs, state):
     """The results of a call that may overwrite every argument, and its compiled text."""
     inputs, state = copy(inputs), on_host(lambda _, s: (None, s))(None, copy(state))[1]
@@ -183,7 +192,8 @@ def reads_old(g, state):
 
 
 def follows(g, state):
-    m = 0.9 * state["m"] + g
+    # The product is exact, so a fused multiply-add cannot tip the rounding to bfloat16.
+    m = 0.5 * state["m"] + g
     return (state["v"] - m).astype(jnp.bfloat16), {"m": m, "v": state["v"] - m}
 
 
