@@ -93,10 +93,10 @@ class Storage:
             reads = self.buffers(i.operand_ids)
             if i.opcode in _CONTROL_FLOW:
                 writes = self._written_inside(i)  # What a loop only passes on, it does not write.
+            elif i.opcode == "async-start":  # It may overwrite an operand and not return it.
+                writes = self.buffers([end]) | self._written_inside(i)
             else:
                 writes = self.buffers([end])
-            if i.opcode == "async-start":  # Its callee may overwrite an operand and not return it.
-                writes |= self._written_inside(i)
             yield this, Access(reads, writes, end)
 
     def _written_inside(self, caller: Message) -> frozenset[Buffer]:
