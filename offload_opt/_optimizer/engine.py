@@ -61,7 +61,6 @@ class Engine:
         if staging.is_nested() or not jax.tree.leaves(params):
             return self._optimizer(flat).init(params)
         checks.refuse_pmap()
-        wrappers.refuse_multi_steps()
         if self.options.master_dtype is not None:
             wrappers.warn_of_later_links()
         capacity.require_host_memory(jax.local_devices()[0])

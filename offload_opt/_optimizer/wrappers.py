@@ -1,6 +1,12 @@
-"""Catches optax wrappers that go wrong around an offloaded optimizer.
+"""Warns of a transformation that is chained after an optimizer with master weights.
 
-They act after our `update` has returned, so only the call stack of `init` shows them in time.
+Under `offload_opt.jit`, `_jit/guards.py` finds any change to the updates in the step's graph. Under
+`jax.jit` and eagerly there is no graph to read: a later link gets plain arrays after our `update`
+has returned, and a chain tells its links nothing of each other. Training would freeze in silence,
+so this one warning reads the call stack of `init`. No result depends on it.
+
+It relies on the names of optax's local variables. `test_changing_updates_after_masters_warns` fails
+when they change.
 """
 
 import inspect
@@ -14,18 +20,6 @@ CHANGED_UPDATES = (
     "master weight, so scaling or otherwise changing it afterwards can freeze training. Put "
     "every transformation inside: offload(optax.chain(optimizer, later), master_dtype=...)."
 )
-
-
-def refuse_multi_steps() -> None:
-    """`MultiSteps` selects between old and new state on the device, which host state cannot do."""
-    if any(
-        f.f_code is optax.MultiSteps.init.__code__
-        for f, _ in traceback.walk_stack(inspect.currentframe())
-    ):
-        raise ValueError(
-            "MultiSteps(offload(tx), k) would bring the state to the device on every "
-            "micro-step. Wrap outermost: offload(optax.MultiSteps(tx, k))."
-        )
 
 
 def warn_of_later_links() -> None:

@@ -251,6 +251,18 @@ def test_changing_updates_after_masters_warns(wrap):
         wrap(with_masters(optax.sgd(0.1))).init(random_tree(dtype=jnp.bfloat16))
 
 
+def test_changing_updates_by_hand_warns_from_the_graph():
+    tx, params = with_masters(optax.sgd(0.1)), random_tree(dtype=jnp.bfloat16)
+
+    def step(params, state):
+        updates, state = tx.update(params, state, params)
+        return optax.apply_updates(params, optax.tree.scale(0.1, updates)), state
+
+    state = tx.init(params)
+    with pytest.warns(UserWarning, match=r"offload\(optax.chain\(optimizer, later\)"):
+        offload_opt.jit(step).trace(params, state)
+
+
 @pytest.mark.filterwarnings("error")
 def test_masters_last_in_a_chain_or_on_many_leaves_do_not_warn():
     tx = optax.chain(optax.clip(1.0), with_masters(optax.chain(optax.sgd(0.1), optax.scale(0.1))))

@@ -86,9 +86,20 @@ def test_lookahead_outside():
     assert_close(run(everything), run(lambda tx: tx))
 
 
-def test_multi_steps_outside_shows_the_order_that_works():
-    with pytest.raises(ValueError, match=r"offload\(optax.MultiSteps\(tx, k\)\)"):
-        optax.MultiSteps(everything(adam()), 2).init(random_tree())
+@accelerator
+@pytest.mark.parametrize(
+    "jit",
+    [lambda fn: offload_opt.jit(fn, donate_argnums=1), jax.jit, lambda fn: fn],
+    ids=["offload_opt.jit", "jax.jit", "eager"],
+)
+def test_multi_steps_outside(jit):
+    tx, params = optax.MultiSteps(everything(adam()), 2), random_tree()
+    step = jit(lambda p, s, i: plain_apply(tx)(gradients(p, i), s, p))
+    state = tx.init(params)
+    for i in range(5):
+        params, state = step(params, state, i)
+        assert_on_host(state.inner_opt_state)
+    assert_close((params, state), train(optax.MultiSteps(adam(), 2), random_tree(), steps=5))
 
 
 def test_default_threshold():
