@@ -126,10 +126,13 @@ def _after_scheduling(module: Message) -> bool:
 
 def _reschedule(module: Message) -> None:
     overlap.give_fetches_buffers(module)
-    hazards.pin(module)  # What follows moves instructions, and looks only at edges.
+    added = hazards.pin(module)  # What follows moves instructions, and looks only at edges.
     slice_writes.move_into_calls(module)
     lifetimes.shorten(module)
-    overlap.reorder(module)
+    has_overlap = overlap.reorder(module)
+    hazards.unpin(module, added)
+    if has_overlap:
+        overlap.forbid_recomputation(module)
 
 
 def _drop_host_stack_frames(module: Message) -> None:

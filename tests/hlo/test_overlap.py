@@ -97,6 +97,7 @@ def test_kernels_are_chained_so_that_xla_does_not_recompute_them():
     kernels = [f'{name} = {A} custom-call(x), custom_call_target="f"' for name in "ab"]
     module = program(*kernels, transfer(1))
     overlap.reorder(module)
+    overlap.forbid_recomputation(module)
     assert named(module, "b").control_predecessor_ids == [named(module, "a").id]
 
 

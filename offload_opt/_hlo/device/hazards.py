@@ -37,15 +37,27 @@ def waits(accesses: Mapping[int, Access], order: Sequence[int]) -> dict[int, set
     return found
 
 
-def pin(module: Message) -> None:
-    """Turns what XLA's order alone guarantees into control dependencies."""
-    storage = Storage(module)
+def pin(module: Message) -> dict[int, set[int]]:
+    """Turns what XLA's order alone guarantees into control dependencies, and returns those."""
+    storage, added = Storage(module), {}
     for computation, order in editing.device_schedules(module):
         earlier = waits(storage.accesses(computation), order)
         for i in computation.instructions:
             missing = earlier.get(i.id, set()).difference(scheduler.sources(i))
             i.control_predecessor_ids.extend(sorted(missing))
+            added[i.id] = missing
         editing.sort(computation)
+    return added
+
+
+def unpin(module: Message, added: Mapping[int, set[int]]) -> None:
+    """Once the order is final. An instruction with such an edge could not be rematerialized."""
+    for computation, _ in editing.device_schedules(module):
+        for i in computation.instructions:
+            if ours := added.get(i.id):
+                i.control_predecessor_ids[:] = [
+                    x for x in i.control_predecessor_ids if x not in ours
+                ]
 
 
 def faults(module: Message) -> set[str]:

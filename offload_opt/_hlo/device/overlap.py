@@ -67,9 +67,6 @@ def reorder(module: Message) -> bool:
             policy = _EarlyStartsLateEnds(computation, list(order), starts, computations)
             order[:] = scheduler.schedule(computation.instructions, policy)
             changed = True
-    if changed:
-        for this, sequence in editing.sequences(module).items():
-            _forbid_recomputation(computations[this], sequence)
     return changed
 
 
@@ -85,12 +82,18 @@ def _marked_starts(
     return sorted(ranks, key=ranks.__getitem__)
 
 
-def _forbid_recomputation(computation: Message, sequence: Sequence[int]) -> None:
+def forbid_recomputation(module: Message) -> None:
     """XLA counts host arrays that a loop carries against the device, and then recomputes matmuls
     to save memory that is not short. It leaves alone an instruction with a control dependency.
 
     See `test_no_matmul_is_recomputed`.
     """
+    computations = {c.id: c for c in module.computations}
+    for this, sequence in editing.sequences(module).items():
+        _chain_kernels(computations[this], sequence)
+
+
+def _chain_kernels(computation: Message, sequence: Sequence[int]) -> None:
     instructions = {i.id: i for i in computation.instructions}
     kernels = [
         instructions[x] for x in sequence if instructions[x].opcode in ("custom-call", "fusion")
