@@ -1,13 +1,9 @@
 """`explain`: what lives where, what runs where, and what a step moves."""
 
 import collections
-import contextlib
 import dataclasses
-import functools
 import importlib
 import math
-import os
-import pathlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,8 +15,8 @@ from jax.extend.core import Jaxpr
 from offload_opt import _backends, _compat
 from offload_opt._backends import gate
 from offload_opt._backends.record import Backend
-from offload_opt._compiler.ir.program import Nested, Obstacle, Program
-from offload_opt._compiler.step import whole_step
+from offload_opt._compiler.ir.program import Nested, Program
+from offload_opt._compiler.step import obstacles, whole_step
 from offload_opt._flat import Flat, PyTree, label
 from offload_opt._jit.jitted import jit
 from offload_opt._optimizer.transform import OffloadedTransformation, engine_of
@@ -30,7 +26,6 @@ from offload_opt._tools import traffic
 from offload_opt._units import format_bytes, format_table, printable
 
 _ROWS, _NAMES = 24, 6
-_LIBRARIES = ("jax", "optax", "flax", "equinox", "offload_opt")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -105,8 +100,8 @@ def _explain_step(fn: Any, args: Sequence[PyTree], kwargs: Mapping[str, PyTree])
         )
     program = program_of(jaxpr, backend)
     moved = traffic.count(program, backend)
-    parts = [_describe(moved, format_bytes(moved.link)), *_obstacles(program.obstacles)]
-    if _updates_in_a_scan(program) and not program.obstacles:
+    parts = [_describe(moved, format_bytes(moved.link)), *obstacles.describe(program.obstacles)]
+    if _updates_in_a_scan(program) and not any(x.kind != "host weights" for x in program.obstacles):
         parts.append("Scanned layers are updated one at a time, inside the backward pass.")
     if not backend.rewrites_steps:
         parts.append(f"On the {backend.platform} backend, updates do not yet move into a scan.")
@@ -142,44 +137,6 @@ def _explanation(title: str, root: str, arrays: Flat, link: int | None, step: st
     return Explanation(
         sizes[True], sizes[False], link, "\n\n".join([heading, _leaf_table(root, arrays), step])
     )
-
-
-def _obstacles(notes: Sequence[Obstacle]) -> list[str]:
-    sizes: collections.Counter[str] = collections.Counter()
-    for note in notes:
-        where = "in host memory" if note.parked else "on the device"
-        sizes[f"{where}, because of {_line(note)} where {note.reason}"] += note.gradient.nbytes
-    lines = (
-        f"{format_bytes(size)} of stacked gradients exist whole {printable(why)}."
-        for why, size in sizes.items()
-    )
-    return ["\n".join(lines)] if notes else []
-
-
-def _line(note: Obstacle) -> str:
-    """The innermost line of the user's code, and the library's function that it called."""
-    sources = (node.source or node.eqn.source_info for node in (note.node, note.marker) if node)
-    frames = [frame for source in sources for frame in _compat.frames(source.traceback)]
-    libraries = tuple(
-        str(pathlib.Path(x.__file__ or "").parent) + os.sep
-        for x in map(sys.modules.get, _LIBRARIES)
-        if x
-    )
-    frames = [
-        frame
-        for frame in frames
-        if frame.file_name not in (contextlib.__file__, functools.__file__)
-    ]
-    mine = next((frame for frame in frames if not frame.file_name.startswith(libraries)), None)
-    if mine is None:
-        return "an unknown line"
-    called = (
-        x.function_name
-        for x in frames[: frames.index(mine)]
-        if f"{os.sep}optax{os.sep}transforms" in x.file_name
-    )
-    inner = next((f", in optax's {name.partition('.')[0]}" for name in called), "")
-    return f"{mine.file_name}:{mine.start_line} ({mine.function_name}{inner}),"
 
 
 def step_traffic(
@@ -257,5 +214,9 @@ def _describe(moved: traffic.Traffic, amount: str) -> str:
     if moved.streamed:
         lines.append(
             f"{format_bytes(moved.streamed)} of state is streamed to the device for that work."
+        )
+    if moved.fetched:
+        lines.append(
+            f"{format_bytes(moved.fetched)} of weights and activations come from the host."
         )
     return "\n".join(lines)

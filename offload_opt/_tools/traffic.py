@@ -7,8 +7,9 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from offload_opt import _compat
 from offload_opt._backends.record import Backend
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir import program as ops
@@ -34,7 +35,9 @@ class Traffic:
     host_memory: int = 0
     """Read and written by host code. It reads the buffer of a device's result before writing it."""
     streamed: int = 0
-    """The part of `to_device` that is copied, and is not a host call's result."""
+    """The part of `to_device` that an update copies, and is not a host call's result."""
+    fetched: int = 0
+    """The part of `to_device` that the step reads outside its updates, and so is not state."""
     host_calls: int = 0
     host_work: frozenset[str] = frozenset()
     device_work: frozenset[str] = frozenset()
@@ -61,15 +64,15 @@ def _bytes(values: Iterable[Value]) -> int:
     return sum(value.nbytes for value in values if value.shape)
 
 
-def _fetched(values: Iterable[Value]) -> Traffic:
+def _fetched(values: Iterable[Value], *, in_update: bool) -> Traffic:
     size = _bytes(values)
-    return Traffic(to_device=size, streamed=size)
+    return Traffic(to_device=size, streamed=size * in_update, fetched=size * (not in_update))
 
 
 def _of_op(op: ops.Op, backend: Backend, in_update: bool) -> Traffic:
     match op:
         case ops.Fetch():
-            return _fetched(x.value for x in op.outputs if op.inputs[0].on_host)
+            return _fetched([op.outputs[0].value] * op.inputs[0].on_host, in_update=in_update)
         case ops.Store():
             return Traffic(to_host=_bytes([op.inputs[0].value]))
         case ops.HostCall():
@@ -104,8 +107,8 @@ def _of_callers_node(node: Node, backend: Backend) -> Traffic:
     if node.name == "device_put":
         moves = list(zip(node.inputs, node.outputs, strict=True))
         stored = _bytes(new for old, new in moves if new.host_typed and not old.host_typed)
-        fetched = _fetched(new for old, new in moves if old.host_typed and not new.host_typed)
-        return dataclasses.replace(fetched, to_host=stored)
+        fetched = [new for old, new in moves if old.host_typed and not new.host_typed]
+        return dataclasses.replace(_fetched(fetched, in_update=False), to_host=stored)
     if node.update:
         update = marker.as_given(
             node.update, [v.host_typed for v in node.inputs], params["batches"]
@@ -113,7 +116,7 @@ def _of_callers_node(node: Node, backend: Backend) -> Traffic:
         alone = count(compile_update(update, backend), backend, in_update=True)
         return alone.times(math.prod(batch.size for batch in params["batches"]))
     jaxprs = list(jaxprs_in_params(params))
-    if not any(map(whole_step.has_host_work, jaxprs)):
+    if not any(map(_crosses_the_link, jaxprs)):
         return Traffic()
     programs = (
         whole_step.compile_step(x, [None] * len(x.invars), backend, whole=False) for x in jaxprs
@@ -121,6 +124,15 @@ def _of_callers_node(node: Node, backend: Backend) -> Traffic:
     found = _of_bodies(node, [count(program, backend) for program in programs])
     axes = params.get("newly_manual_axes") or params.get("manual_axes") or ()
     return found.times(math.prod(params["mesh"].shape[axis] for axis in axes))
+
+
+def _crosses_the_link(jaxpr: Jaxpr) -> bool:
+    """Either way. A forward pass that offloads activations only sends."""
+    for eqn in _compat.open_jaxpr(jaxpr)[0].eqns:
+        spaces = (getattr(x.aval, "memory_space", None) for x in (*eqn.invars, *eqn.outvars))
+        if _compat.HOST in spaces or any(map(_crosses_the_link, jaxprs_in_params(eqn.params))):
+            return True
+    return whole_step.has_host_work(jaxpr)
 
 
 def _of_region(region: Region, on_host: set[Value]) -> Traffic:
@@ -138,7 +150,7 @@ def _of_pieces(pieces: Pieces) -> Traffic:
         moved = total(_of_region(x, state) for x in pieces.hosted if isinstance(x, Region))
     else:
         stored = _bytes(itertools.compress(pieces.buffers, pieces.ports.outputs))
-        moved = dataclasses.replace(_fetched(state), to_host=stored)
+        moved = dataclasses.replace(_fetched(state, in_update=True), to_host=stored)
     return dataclasses.replace(moved, device_work=on_device)
 
 

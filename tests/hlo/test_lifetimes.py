@@ -26,11 +26,16 @@ LINES = {
     "b": f"{WIDE} fusion(x, w), kind=kCustom, calls=forward2",
     "da": f"{SQUARE} fusion(a), kind=kCustom, calls=gradient",
     "db": f"{SQUARE} fusion(b), kind=kCustom, calls=gradient2",
+    "norm": "f32[] fusion(a), kind=kInput, calls=total",
     "start": f"({HOSTED}, {SQUARE}, u32[]) copy-start(da)",
     "done": f"{HOSTED} copy-done(start)",
     "call": 'f32[] custom-call(), custom_call_target="other"',
 }
 KERNELS = """
+total{n} {{
+  x = {wide} parameter(0)
+  ROOT y = f32[] custom-call(x), custom_call_target="norm"
+}}
 forward{n} {{
   x = {wide} parameter(0)
   w = {square} parameter(1)
@@ -69,6 +74,7 @@ def shortened(names):
         pytest.param(
             "a da b start db done", ("a da b start db done", 36, 36), id="nothing to gain"
         ),
+        pytest.param("a call b db norm", ("a norm call b db", 64, 32), id="late reduction"),
         pytest.param(
             "a b call da db start done", ("a b call da db start done", 68, 68), id="unknown call"
         ),

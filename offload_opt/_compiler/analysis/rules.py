@@ -31,6 +31,9 @@ _WHOLE_ARRAY = _names("""
 """)
 
 
+REDUCTIONS = _names("reduce_and reduce_max reduce_min reduce_or reduce_sum")
+_VIEWS = _names("broadcast_in_dim convert_element_type reshape sharding_constraint transpose")
+
 _BINARY_ARITHMETIC = frozenset(["add", "div", "mul", "sub"])
 _ARITHMETIC = _BINARY_ARITHMETIC | {"abs", "convert_element_type", "neg", "rsqrt", "sqrt", "square"}
 
@@ -95,6 +98,17 @@ def is_rowwise(node: Node) -> bool:
 def can_be_cut(node: Node) -> bool:
     """Whether it can run on pieces of its arrays."""
     return is_array_elementwise(node) or is_rowwise(node)
+
+
+def is_total(node: Node) -> bool:
+    """Whether it reduces a whole array to a scalar, which can be done a piece at a time."""
+    is_reduction = node.name in REDUCTIONS and bool(node.inputs[0].shape)
+    return is_reduction and not node.outputs[0].shape
+
+
+def is_view(node: Node) -> bool:
+    """Whether it gives the same numbers in another shape, order or type."""
+    return node.name in _VIEWS and len(node.inputs) == 1
 
 
 def is_cheap(node: Node) -> bool:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from offload_opt._backends import hints
-from offload_opt._compat import DEVICE, Array, Type
+from offload_opt._compat import DEVICE, Array, Shape, Type
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Node, Value
 from offload_opt._compiler.tracing import replay
@@ -62,10 +62,8 @@ def from_operand(node: Node, position: int, axis: int) -> Cut | None:
         case "squeeze":
             return Cut((axis,), _without(axis, params["dimensions"]))
         case "reshape" if params["dimensions"] is None:
-            # The layers stay apart if an axis still begins with them.
-            before, new = math.prod(shape[:axis]), node.outputs[0].shape
-            found = (at for at, n in enumerate(new) if math.prod(new[:at]) == before and n > 1)
-            return next((Cut((axis,), at) for at in found), None)
+            at = _axis_after_reshape(shape, axis, node.outputs[0].shape)
+            return None if at is None else Cut((axis,), at)
         case "dot_general":
             return _dot(node, position, axis)
     return None
@@ -90,11 +88,21 @@ def from_result(node: Node, axis: int) -> Cut | None:
             return Cut((), axis)
         case "transpose":
             return Cut((params["permutation"][axis],), axis)
+        case "reshape" if params["dimensions"] is None:
+            at = _axis_after_reshape(node.outputs[0].shape, axis, node.inputs[0].shape)
+            return None if at is None else Cut((at,), axis)
         case "broadcast_in_dim":
             kept = zip(params["broadcast_dimensions"], node.inputs[0].shape, strict=True)
             found = (at for at, pair in enumerate(kept) if pair == (axis, length))
             return Cut((next(found, None),), axis)
     return None
+
+
+def _axis_after_reshape(old: Shape, axis: int, new: Shape) -> Axis:
+    """The layers stay apart if an axis still begins with them."""
+    before = math.prod(old[:axis])
+    found = (at for at, length in enumerate(new) if math.prod(new[:at]) == before and length > 1)
+    return next(found, None)
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -178,7 +186,14 @@ def blank_like(x: Array, value: Value) -> Array:
 
 def read(whole: Array, index: Array, axis: int, count: int) -> Array:
     size = jax.typeof(whole).shape[axis] // count
-    start = index if size == 1 else index * size
+    return read_from(whole, start_of(index, size), size, axis)
+
+
+def start_of(index: Array, size: int) -> Array:
+    return index if size == 1 else index * size
+
+
+def read_from(whole: Array, start: Array, size: int, axis: int) -> Array:
     return _exact(lax.dynamic_slice_in_dim)(whole, start, size, axis)
 
 
@@ -186,9 +201,7 @@ def write(whole: Array, x: Array, index: Array, axis: int) -> Array:
     size, sharding = jax.typeof(x).shape[axis], jax.typeof(x).sharding
     if sharding.mesh.explicit_axes and jax.typeof(whole).sharding.mesh.empty:
         whole = jax.sharding.reshard(whole, sharding)  # Outside `set_mesh`, a fill has no mesh.
-    return _exact(lax.dynamic_update_slice_in_dim)(
-        whole, x, index if size == 1 else index * size, axis
-    )
+    return _exact(lax.dynamic_update_slice_in_dim)(whole, x, start_of(index, size), axis)
 
 
 def _exact(fn: Callable[..., Array]) -> Callable[..., Array]:

@@ -193,11 +193,15 @@ def bodies_of(op: Op) -> Sequence[Program]:
 
 @dataclasses.dataclass(frozen=True)
 class Obstacle:
-    """Why a stacked gradient still exists whole."""
+    """Why a stack of gradients, or of host weights, still exists whole."""
 
-    gradient: Value
+    array: Value
     node: Node
     reason: str
+    remedy: str = ""
+    kind: str = "stacked gradients"
+    is_unwanted: bool = False
+    """Whether the user asked to keep it off the device."""
     parked: bool = False
     marker: Node | None = None
     """The update that holds `node`, whose own traceback may end there."""

@@ -81,6 +81,8 @@ class Loop:
     ports: Ports
     buffers: dict[Value, Value | None]
     """Each result, and the input whose memory it overwrites."""
+    totals: list[Node]
+    """Reductions to a scalar. Their results follow the others, and each turn gives a part."""
     views: dict[Value, Shape]
     """The shape that each array is cut in."""
     state_of: dict[Value, Value]

@@ -126,9 +126,13 @@ class Slab:
     """How the whole is sharded. In a loop, the operands do not tell that to the partitioner."""
 
     @property
+    def size(self) -> int:
+        return self.whole.shape[self.axis] // self.count
+
+    @property
     def type(self) -> Type:
         shape = list(self.whole.shape)
-        shape[self.axis] //= self.count
+        shape[self.axis] = self.size
         return self.whole.aval.update(shape=tuple(shape))
 
 

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 
 from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, HOST, Array
@@ -103,12 +102,19 @@ def _repeat(op: ops.Repeat, xs: list[Array]) -> list[Array]:
             arrays[new] = slicing.blank_like(arrays[like], new)
     buffers = [old or new for new, old in loop.buffers.items()]
 
-    def update_a_piece(carry: list[Array], _: None, index: Array) -> tuple[list[Array], None]:
-        current = arrays | dict(zip(buffers, carry, strict=True))
-        return _run(op.bodies[0], [index, *current.values()]), None
+    def update_a_piece(carry: tuple[list, list], _: tuple, index: Array) -> tuple[tuple, None]:
+        current = arrays | dict(zip(buffers, carry[0], strict=True))
+        results = _run(op.bodies[0], [index, *current.values()])
+        totals = map(slicing.combine, loop.totals, carry[1], results[len(buffers) :])
+        return (results[: len(buffers)], list(totals)), None
 
-    results = loops.pipelined(loop.count, [arrays[value] for value in buffers], update_a_piece)
-    return [jnp.reshape(x, value.shape) for x, value in zip(results, loop.buffers, strict=True)]
+    start = [arrays[value] for value in buffers], list(map(slicing.no_parts, loop.totals))
+    results, totals = loops.pipelined(loop.count, start, update_a_piece)
+    pairs = zip([*results, *totals], op.outputs, strict=True)
+    return [
+        x.reshape(slot.value.shape) if slot.value.shape else x.astype(slot.value.aval.dtype)
+        for x, slot in pairs
+    ]
 
 
 def _nested(op: ops.Nested, xs: list[Array]) -> list[Array]:

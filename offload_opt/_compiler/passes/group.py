@@ -52,6 +52,19 @@ def _elementwise_runs(nodes: Sequence[Node], results: Sequence[Value]) -> list[l
     return [runs[key] for key in sorted(runs)]
 
 
+def _with_their_totals(runs: list[list[Node]]) -> list[list[Node]]:
+    """Moves each reduction to a scalar into the elementwise run that makes its operand."""
+    joined, run_of = list[list[Node]](), dict[Value, list[Node]]()
+    for run in runs:
+        joined.append(own := [])
+        for node in run:
+            home = run_of.get(node.inputs[0], own) if rules.is_total(node) else own
+            home.append(node)
+            if rules.can_be_cut(node):
+                run_of[node.outputs[0]] = own
+    return list(filter(None, joined))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Split:
     """A task whose only transfers are in one elementwise run."""
@@ -131,10 +144,14 @@ class _Grouper:
             found |= {task: [] for task in runs} | {list(runs)[-1]: [group]}
         return found
 
+    def _runs(self, nodes: list[Node]) -> list[list[Node]]:
+        runs = _elementwise_runs(nodes, self.placed.results(nodes))
+        return _with_their_totals(runs) if self.backend.rewrites_steps else runs
+
     def _split(self, task: Task) -> _Split | None:
         if task.lane < 0 or self.sizes.get(task, 0) <= self._capacity(task.nodes):
             return None
-        runs = _elementwise_runs(task.nodes, self.placed.results(task.nodes))
+        runs = self._runs(task.nodes)
         moving = [at for at, run in enumerate(runs) if self.placed.uses_link(run)]
         if len(moving) != 1 or not rules.can_be_cut(runs[at := moving[0]][0]):
             return None
@@ -163,7 +180,7 @@ class _Grouper:
         share = size / max(self.total, 1)
         if size <= self._capacity(nodes) or self.placed.update.turn:
             return Group(self._arrange(nodes), results, hosted, 1 if hosted else 2, share)
-        runs = _elementwise_runs(nodes, results)
+        runs = self._runs(nodes)
         loops = list(map(self._pieces, runs))
         if not any(loops):
             return Group(self._arrange(nodes), results, hosted, share=share)
@@ -218,7 +235,9 @@ class _Grouper:
             return 0
         size, piece = _size(run), max(self.group_bytes // 2, self.limits.smallest_piece)
         largest_call = max(self.limits.largest_whole_leaf, self.total // 8)
-        largest_whole = largest_call if self._is_hosted(run) else piece
+        # The operand of a reduction would come to the device whole, with no gradient to replace.
+        is_one_call = self._is_hosted(run) and not any(map(rules.is_total, run))
+        largest_whole = largest_call if is_one_call else piece
         return math.ceil(size / piece) if size > largest_whole else 0
 
     def _pieces(self, nodes: list[Node]) -> Pieces | Loop | None:

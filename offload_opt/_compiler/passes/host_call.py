@@ -23,18 +23,21 @@ _LATENCY_NS = 10**7
 
 
 def run(op: HostCall, arrays: Sequence[Array]) -> list[Array]:
-    region = op.region
+    region, sizes = op.region, sorted({slab.size for slab in op.slabs.values()})
 
     def view(aval: Type) -> Type:
         return tiles.view_type(aval) if aval.shape in op.tiled else aval
 
     def body(*xs: Array) -> Results:
         parts = dict(zip(region.inputs, xs, strict=False))
+        starts = dict(zip(sizes, xs[len(parts) :], strict=True))
         for value, slab in op.slabs.items():
-            parts[value] = slicing.read(parts[value], xs[-1], slab.axis, slab.count)
+            parts[value] = slicing.read_from(parts[value], starts[slab.size], slab.size, slab.axis)
         return compute(region, list(parts.values()), view if op.tiled else None)
 
-    operands = list(arrays)
+    # The device works out where a slab starts, as it does for the write. Our XLA pass updates a
+    # slab in place only if it is read and written at one and the same operand.
+    operands = [*arrays[: len(region.inputs)], *(slicing.start_of(arrays[-1], n) for n in sizes)]
     for at, value in enumerate(region.inputs):
         if value in op.expendable:
             operands[at] = hints.marked(operands[at], {proto.MARK: op.marks[proto.MARK]})

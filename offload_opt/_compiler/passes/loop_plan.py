@@ -20,7 +20,7 @@ from offload_opt._compiler.tracing import extract, replay
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """Elementwise work on one leaf."""
+    """Elementwise work on one leaf, and any reductions of it to a scalar."""
 
     nodes: list[Node]
     buffers: dict[Value, Value | None]
@@ -98,7 +98,8 @@ def plan(
 
     views = {value: slabs[value].whole.shape for value in (*inputs, *buffers) if value.shape}
     turn = _one_turn(placed, nodes, buffers, slabs, on_host)
-    return Loop(inputs, ports, buffers, views, state_of, count, inner(turn))
+    totals = list(filter(rules.is_total, nodes))
+    return Loop(inputs, ports, buffers, totals, views, state_of, count, inner(turn))
 
 
 def _one_turn(
@@ -110,22 +111,29 @@ def _one_turn(
 ) -> Update:
     """It takes the arrays in `on_host`: the inputs, and then each result that has no buffer."""
 
+    totals = [node.outputs[0] for node in nodes if rules.is_total(node)]
+
     def piece_type(value: Value) -> Type:
         return slabs[value].type if value.shape else value.aval
 
     def update_a_piece(_: Array, *pieces: Array) -> list[Array]:
         known = dict(zip(on_host, pieces, strict=True))
         for node in nodes:
-            result = piece_type(node.outputs[0])
-            replay.run([node], known, host=False, view=lambda _, result=result: result)
-        return [known[value] for value in buffers]
+            result = node.outputs[0]
+            if rules.is_total(node):
+                piece = known[node.inputs[0]]
+                every_axis = {"axes": tuple(range(piece.ndim))}
+                (known[result],) = replay.bind(node, [piece], changes=every_axis)
+            else:
+                replay.run([node], known, host=False, view=lambda _, v=result: piece_type(v))
+        return [known[value] for value in (*buffers, *totals)]
 
     operands = [
         extract.Operand(v, piece_type(v), slabs.get(v), flag) for v, flag in on_host.items()
     ]
     written = [old or new for new, old in buffers.items()]
     writes = dict(enumerate(map(list(on_host).index, written)))
-    results_on_host = [on_host[value] for value in written]
+    results_on_host = [on_host[value] for value in written] + [False] * len(totals)
     strategy = placed.update.strategy
     return extract.of_turn(
         update_a_piece, operands, results_on_host, writes, strategy, placed.facts

@@ -107,6 +107,7 @@ def _add(ledger: Ledger, work: Work) -> None:
         case Loop():
             operands = ledger.loop_operands(work.inputs, work.ports.inputs)
             results = list(map(Slot, work.buffers, work.ports.outputs))
+            results += [Slot(node.outputs[0]) for node in work.totals]
             ledger.ops.append(
                 ops.Repeat(operands, results, work, [order(work.turn, ledger.backend)])
             )

@@ -99,7 +99,8 @@ class Placement:
             is_free = buffer not in self.facts.kept and buffer not in self.returned
             return is_free and (result in self.ends_on_host) == (buffer in self.starts_on_host)
 
-        found = buffers.to_overwrite(nodes, self.results(nodes), suits)
+        arrays = [value for value in self.results(nodes) if value.shape]
+        found = buffers.to_overwrite(nodes, arrays, suits)
         is_complete = all(old or new not in self.ends_on_host for new, old in found.items())
         return found if is_complete else None
 

@@ -10,10 +10,11 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from offload_opt._compat import DEVICE, HOST
-from offload_opt._compiler.analysis import control_ports, sharding, weights
-from offload_opt._compiler.ir.graph import Graph, Node, Value, free_values
+from offload_opt._compiler.analysis import control_ports, rules, sharding, weights
+from offload_opt._compiler.ir.graph import Graph, Node, Value, ancestors, free_values
 from offload_opt._compiler.ir.update import Facts, Shard
 from offload_opt._compiler.passes import branches, rewrite
+from offload_opt._compiler.step import unroll
 from offload_opt._compiler.tracing import extract
 
 
@@ -73,7 +74,8 @@ def open_markers(
 def _inlined(marker: Node) -> tuple[Graph, Facts]:
     """The marker's graph on the step's own values, and what it knows of them."""
     update = marker.as_update()
-    graph = rewrite.copy_cheap_nodes(rewrite.merge_equal_nodes(branches.hoist_reductions(update)))
+    graph = unroll.unroll(branches.hoist_reductions(update))
+    graph = rewrite.copy_cheap_nodes(rewrite.merge_equal_nodes(graph))
     on_host = set(itertools.compress(graph.outputs, update.ports.outputs))
     for node, ports in control_ports.find(graph, update.ports).items():
         on_host.update(itertools.compress(node.outputs, ports.outputs))
@@ -92,24 +94,45 @@ def close_markers(flat: FlatStep, overlapped: Collection[Node]) -> Graph:
     The last transfers of those that hold `overlapped` nodes run beside whatever comes next.
     """
     graph, like = flat.graph, _still_defined(flat)
-    closed, wanted = list[Node](), set(graph.outputs)
+    closed, wanted, ramps = list[Node](), set(graph.outputs), _ramps(flat)
     for marker, run in reversed(list(flat.runs(graph.nodes))):
         results = [value for node in run for value in node.outputs if value in wanted]
         if marker is None:
             closed += reversed(run)
             wanted.update(value for node in run for value in node.inputs)
         elif results or any(node.eqn.effects for node in run):
+            is_overlapped, run = run[0] in overlapped, _with_own_ramps(run, ramps)
             made = {value for node in run for value in node.outputs}
             own_like = {v: like[v] for v in results if v in like and like[v] not in made}
             operands = list(dict.fromkeys([*free_values(run), *own_like.values()]))
             strategy = marker.as_update().strategy
             update = extract.of_nodes(run, operands, results, own_like, strategy, flat.facts)
-            update = dataclasses.replace(update, overlapped=run[0] in overlapped)
+            update = dataclasses.replace(update, overlapped=is_overlapped)
             closed.append(
                 dataclasses.replace(marker, inputs=operands, outputs=results, update=update)
             )
             wanted.update(operands)
     return Graph(graph.inputs, closed[::-1], graph.outputs)
+
+
+def _ramps(flat: FlatStep) -> list[Node]:
+    """The updates' arrays that are made from positions alone, such as a hash of each index."""
+    nodes, made = list[Node](), set[Value]()
+    for node in filter(flat.owner.__contains__, flat.graph.nodes):
+        is_simple = node.name == "iota" or rules.is_array_elementwise(node)
+        has_no_data = all(value.literal or value in made for value in node.inputs)
+        if is_simple and has_no_data and not node.outputs[0].host_typed:
+            nodes.append(node)
+            made.update(node.outputs)
+    return nodes
+
+
+def _with_own_ramps(run: list[Node], ramps: Sequence[Node]) -> list[Node]:
+    """A ramp that one marker made for another would be stored whole."""
+    needed = ancestors(ramps, free_values(run))
+    copies = {node.outputs[0]: node.outputs[0].twin() for node in needed}
+    rewired = [node.rewired([copies.get(v, v) for v in node.inputs]) for node in run]
+    return [*(node.renamed(copies) for node in needed), *rewired]
 
 
 def _still_defined(flat: FlatStep) -> dict[Value, Value]:

@@ -7,6 +7,7 @@ u = div g n               waits for every layer, so `g` exists whole
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 from scipy.cluster.hierarchy import DisjointSet
@@ -17,10 +18,12 @@ from offload_opt._compiler.analysis.slicing import Cut
 from offload_opt._compiler.ir.graph import Node, Value, ancestors, derived, makers, readers
 from offload_opt._compiler.ir.program import Obstacle
 from offload_opt._compiler.step.flat_step import FlatStep
+from offload_opt._compiler.step.obstacles import STORE_STACKED
 from offload_opt._compiler.tracing import control_flow
 
 Layered = tuple[Value, int]
 """An array, and its layer axis."""
+_TAKING_APART = ("slice", "split", "squeeze", "unstack")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +105,7 @@ class _Finder:
             if is_chosen:
                 chosen.append(leaf)
             if hindrance and self._is_trained(leaf):
-                obstacles.append(Obstacle(leaf.gradients[0], self.scan, hindrance))
+                obstacles.append(hindrance)
             elif self._is_trained(leaf) and (obstacle := self._what_it_waits_for(leaf)):
                 obstacles.append(
                     dataclasses.replace(obstacle, parked=is_chosen and bool(leaf.parked))
@@ -189,17 +192,15 @@ class _Finder:
         before, after = (sum(v.nbytes for v in values) for values in (leaf.gradients, held))
         return after < before or (after == before and leaf.uses_the_host)
 
-    def _hindrance(self, leaf: _Leaf) -> str | None:
+    def _hindrance(self, leaf: _Leaf) -> Obstacle | None:
         """Why a leaf cannot be cut into layers."""
-        stacks = leaf.stacks
-        if any(value.host_typed and value.shape[axis] != self.count for value, axis in stacks):
-            return "no axis of its state is the scan's layers, as after a reshape"
+        stacks, obstacle = leaf.stacks, functools.partial(Obstacle, leaf.gradients[0], self.scan)
         # A slice of a sharded axis would put a collective in host code.
         are_whole = self._layer_axes_are_whole(stacks)
         if not all(are_whole) or any(value.aval.sharding.spec[axis] for value, axis in stacks):
-            return "its layer axis is sharded"
+            return obstacle("its layer axis is sharded", "Shard another axis.")
         if not are_whole and any(hints.has_hidden_sharding(value.aval) for value, _ in stacks):
-            return "its sharding cannot be seen"
+            return obstacle("its sharding cannot be seen", "Pass it to the step as an argument.")
         return None
 
     def _layer_axes_are_whole(self, stacks: list[Layered]) -> list[bool]:
@@ -219,14 +220,27 @@ class _Finder:
         size = leaf.gradients[0].size
         alike = [node for node in self.nodes if all(value.size == size for value in node.outputs)]
         reached = derived(alike, leaf.gradients)
+        if any(self._takes_layers_apart(x) for v in reached for x in self.readers.get(v, ())):
+            apart = [x for x in self.nodes if x.name in _TAKING_APART or rules.is_view(x)]
+            reached = derived(apart, reached)
         return any(x in self.flat.owner for value in reached for x in self.readers.get(value, ()))
+
+    def _takes_layers_apart(self, node: Node) -> bool:
+        """True of the gradient of `jnp.stack`."""
+        is_one_layer = node.outputs and node.outputs[0].size * self.count == node.inputs[0].size
+        return node.name in _TAKING_APART and bool(is_one_layer) and node not in self.flat.owner
 
     def _what_it_waits_for(self, leaf: _Leaf) -> Obstacle | None:
         """None if its gradient need not exist whole."""
         gradient, blocked = leaf.gradients[0], self._first_that_cannot_be_cut(leaf)
         if blocked is None or not leaf.waiting:
             is_returned = not self.returned.isdisjoint(leaf.gradients)
-            return Obstacle(gradient, self.scan, "the step returns it") if is_returned else None
+            returned = Obstacle(gradient, self.scan, "the step returns it", "Return only its norm.")
+            return returned if is_returned else None
+        if self._takes_layers_apart(blocked):
+            return Obstacle(
+                gradient, blocked, "the layers are stacked inside the step", STORE_STACKED
+            )
         awaited = [v for v in blocked.inputs if v in self.late and v not in self.axes]
         # The first reduction on the way names the cause better than the scalar work after it.
         behind = [x for x in ancestors(self.nodes, awaited) if not self.late.isdisjoint(x.inputs)]
@@ -236,7 +250,14 @@ class _Finder:
             reason = f"it waits for a {cause.name} over all layers"
         else:
             cause, reason = blocked, f"{blocked.name} does not treat each layer alone"
-        return Obstacle(gradient, cause, reason, marker=self.flat.owner.get(cause))
+        marker = self.flat.owner.get(cause)
+        is_asked_for = marker and marker.as_update().strategy.parks_from
+        remedy = (
+            ""
+            if is_asked_for
+            else 'Inside the optimizer, and with gradients="host", it can wait on the host.'
+        )
+        return Obstacle(gradient, cause, reason, remedy, marker=marker)
 
     def _first_that_cannot_be_cut(self, leaf: _Leaf) -> Node | None:
         reached = set(leaf.gradients)

@@ -9,8 +9,10 @@ Left to itself, XLA would keep every leaf on the device from the forward pass to
                                    dx = dot dy w2
 """
 
+import bisect
 import collections
-from collections.abc import Container
+import itertools
+from collections.abc import Collection, Container
 
 from offload_opt._compat import Array
 from offload_opt._compiler.analysis import rules
@@ -18,9 +20,8 @@ from offload_opt._compiler.ir.graph import Graph, Node, Value
 from offload_opt._compiler.step.layer_fetch import fetched_from
 from offload_opt._compiler.tracing import link, trace
 
-_SHARE = 1 / 16
-"""Of all the weights, about this much is on its way ahead of its reader, and as much is kept."""
-_VIEWS = ("broadcast_in_dim", "convert_element_type", "reshape", "sharding_constraint", "transpose")
+_LEAVES_AHEAD = 2
+"""About this many typical leaves are on their way ahead of their readers, and as many are kept."""
 
 
 def near_readers(graph: Graph, stored: Container[Value]) -> Graph:
@@ -29,13 +30,13 @@ def near_readers(graph: Graph, stored: Container[Value]) -> Graph:
     views: dict[Value, Node] = {}
     for node in graph.nodes:
         origin.update((v, x) for v in node.outputs if (x := fetched_from(node, v, stored)))
-        if node.name in _VIEWS and len(node.inputs) == 1 and node.inputs[0] in origin:
+        if rules.is_view(node) and node.inputs[0] in origin:
             origin[node.outputs[0]], views[node.outputs[0]] = origin[node.inputs[0]], node
     weights = {origin[value] for value in _in_the_model(graph) if value in origin}
     origin = {value: source for value, source in origin.items() if source in weights}
     if not origin:
         return graph
-    fetcher = _Fetcher(_SHARE * sum(value.nbytes for value in graph.inputs if value in stored))
+    fetcher = _Fetcher(_LEAVES_AHEAD * _typical_bytes(weights))
 
     def near(value: Value) -> Value:
         if value not in origin:
@@ -54,11 +55,18 @@ def near_readers(graph: Graph, stored: Container[Value]) -> Graph:
     return trace.without_dead_code(Graph(graph.inputs, fetcher.nodes, graph.outputs))
 
 
+def _typical_bytes(weights: Collection[Value]) -> int:
+    """Half of all bytes are in leaves of at least this size. It does not grow with the depth."""
+    sizes = sorted(value.nbytes for value in weights)
+    below = list(itertools.accumulate(sizes))
+    return sizes[bisect.bisect_left(below, below[-1] / 2)]
+
+
 def _in_the_model(graph: Graph) -> set[Value]:
     """What a matmul or the like needs. State that a step streams for itself stays as written."""
     found: set[Value] = set()
     for node in reversed(graph.nodes):
-        is_simple = rules.is_elementwise(node) or node.name in _VIEWS or node.name == "device_put"
+        is_simple = rules.is_elementwise(node) or rules.is_view(node) or node.name == "device_put"
         is_simple = is_simple or node.name.startswith("reduce_") or node.update
         if not (is_simple and found.isdisjoint(node.outputs)):
             found.update(node.inputs)

@@ -6,7 +6,7 @@ w1 m1* = update g m* w           ->          g = backward w[i]
 """
 
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Graph, Node, Value, ancestors, derived
@@ -16,6 +16,7 @@ from offload_opt._compiler.step import flat_step, layer_loop, layers
 from offload_opt._compiler.step.flat_step import FlatStep
 from offload_opt._compiler.step.layer_fetch import Reader
 from offload_opt._compiler.step.layers import Layers
+from offload_opt._compiler.step.obstacles import SCAN_THE_STACK
 from offload_opt._compiler.tracing import control_flow, trace
 
 
@@ -37,17 +38,25 @@ def sink(
             continue
         late = derived(graph.nodes, scan.outputs)
         markers = [x for x in graph.nodes if is_open(x) and not late.isdisjoint(x.inputs)]
-        obstacles += _summed(scan, graph, markers)
+        obstacles += _asked_about(_summed(scan, graph, markers), markers)
         direct = _fed_by(graph, control_flow.stacked_results(scan))
         markers = [x for x in markers if not direct.isdisjoint(x.inputs) and flat_step.can_open(x)]
         if not markers:
             continue
         flat = flat_step.open_markers(graph, markers, shards)
         found = layers.find(flat, _scan_with(body, flat.graph) or scan)
-        obstacles += found.obstacles
+        obstacles += _asked_about(found.obstacles, markers)
         if found.cuts or found.parked:
             graph = _with_loop(flat, found, Reader(flat.graph, found.scan, stored, shards))
     return graph, obstacles
+
+
+def _asked_about(obstacles: Iterable[Obstacle], markers: list[Node]) -> Iterator[Obstacle]:
+    """Notes which of these gradients `gradients="host"` was meant for."""
+    sizes = [marker.as_update().strategy.parks_from for marker in markers]
+    for obstacle in obstacles:
+        is_unwanted = any(size is not None and obstacle.array.size >= size for size in sizes)
+        yield dataclasses.replace(obstacle, is_unwanted=is_unwanted)
 
 
 def _scan_with(body: Graph, graph: Graph) -> Node | None:
@@ -72,7 +81,7 @@ def _summed(scan: Node, graph: Graph, markers: list[Node]) -> Iterator[Obstacle]
     reached = _fed_by(graph, sums)
     for value in sums:
         if stacks[value.shape] in reached:
-            yield Obstacle(value, scan, "it is a sum over the turns of this loop")
+            yield Obstacle(value, scan, "it is a sum over the turns of this loop", SCAN_THE_STACK)
 
 
 def _with_loop(flat: FlatStep, found: Layers, reader: Reader) -> Graph:

@@ -20,7 +20,16 @@ from offload_opt._compiler.ir.verify import after_a_pass
 from offload_opt._compiler.passes.emit import emit
 from offload_opt._compiler.passes.pin import pin
 from offload_opt._compiler.passes.pipeline import compile_update
-from offload_opt._compiler.step import absorb, layer_fetch, leaf_fetch, marker, sink
+from offload_opt._compiler.step import (
+    absorb,
+    adopt,
+    layer_fetch,
+    leaf_fetch,
+    marker,
+    merge_scans,
+    sink,
+)
+from offload_opt._compiler.step.obstacles import warn, whole_weights
 from offload_opt._compiler.tracing import control_flow, link, trace
 
 Shards = Mapping[Value, Shard]
@@ -75,9 +84,13 @@ def rewrite_step(
     nodes = [_unranked(node) if _is_open(node) else node for node in graph.nodes]
     graph = trace.without_dead_code(Graph(graph.inputs, nodes, graph.outputs))
     graph = after_a_pass(absorb.absorb(graph, list(filter(_is_open, graph.nodes))))
-    graph, obstacles = sink.sink(graph, shards, stored, _is_open)
+    for node in list(filter(_is_open, graph.nodes)):
+        graph = adopt.adopt(graph, node, shards) if node in graph.nodes else graph
+    graph = merge_scans.merge(after_a_pass(graph))
+    graph, obstacles = sink.sink(after_a_pass(graph), shards, stored, _is_open)
+    graph = layer_fetch.into_scans(after_a_pass(graph), stored, shards)
     if stored:
-        graph = layer_fetch.into_scans(after_a_pass(graph), stored, shards)
+        obstacles += whole_weights(graph, stored)
         graph = leaf_fetch.near_readers(after_a_pass(graph), stored)
     return _in_sequence(after_a_pass(graph)), obstacles
 
@@ -173,7 +186,9 @@ def _expand(
     **_: Any,
 ) -> list[Array]:
     with jax.enable_x64(x64):
-        return emit(compile_step(jaxpr, shardings, backend), args)
+        program = compile_step(jaxpr, shardings, backend)
+        warn(program.obstacles)
+        return emit(program, args)
 
 
 step_p.def_effectful_abstract_eval(

@@ -46,7 +46,7 @@ def pipelined(
         return hints.opaque(jnp.int32(index(turn)))[0]
 
     def fetched(carry: Carry, at: Array) -> tuple[Carry, Any]:
-        return fetch(carry, at) if fetch else (carry, None)
+        return fetch(carry, at) if fetch else (carry, ())
 
     def advance(carry: Carry, ahead: Any, at: Array, following: Array) -> tuple[Carry, Any, Any]:
         carry, next_ahead = fetched(carry, following)
@@ -54,7 +54,7 @@ def pipelined(
         return carry, next_ahead, made
 
     def only_compute(turn: Array, carry: Carry) -> Carry:
-        return compute(carry, None, index(turn))[0]
+        return compute(carry, (), index(turn))[0]
 
     def fetch_and_compute(turn: Array, state: tuple) -> tuple:
         return advance(state[0], state[1], index(turn), index(turn + 1))[:2]

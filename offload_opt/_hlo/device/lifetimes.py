@@ -35,10 +35,32 @@ def shorten(module: Message) -> bool:
     storage, changed = Storage(module), False
     for computation, order in editing.device_schedules(module):
         usage = Usage(storage, computation, order)
-        found = _frugal_order(usage, order, computations)
-        if usage.peak(found) < _WORTHWHILE * usage.peak(order) - _NEGLIGIBLE_BYTES:
-            order[:], changed = found, True
+        for reorder in (_reductions_first, _frugal_order):
+            found = reorder(usage, order, computations)
+            if usage.peak(found) < _WORTHWHILE * usage.peak(order) - _NEGLIGIBLE_BYTES:
+                order[:], changed = found, True
     return changed
+
+
+def _reductions_first(
+    usage: Usage, order: Sequence[int], computations: Mapping[int, Message]
+) -> list[int]:
+    """Runs each reduction of a large array as soon as it can, even past host calls.
+
+    XLA leaves a logged norm for the end of the step, and keeps gradients until then.
+    """
+    eager: set[int] = set()
+    for this in reversed(order):
+        instruction = usage.instructions[this]
+        read, made = (sum(b.device_bytes for b in x[this]) for x in (usage.reads, usage.makes))
+        is_reduction = instruction.opcode == "fusion" and 0 < made < _NEGLIGIBLE_BYTES <= read
+        if is_reduction and not editing.is_slow(instruction, computations):
+            eager.add(this)
+        if this in eager:
+            operands = map(usage.instructions.__getitem__, instruction.operand_ids)
+            eager.update(x.id for x in operands if x.opcode in BOOKKEEPING)
+    policy = scheduler.Following([this for this in order if this not in eager])
+    return scheduler.schedule(usage.instructions.values(), policy)
 
 
 def _frugal_order(

@@ -1,0 +1,41 @@
+"""Finds the line of the user's code behind an equation."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import pathlib
+import sys
+from collections.abc import Iterable
+
+from jax.extend.source_info_util import SourceInfo
+
+from offload_opt import _compat
+
+_LIBRARIES = ("jax", "optax", "flax", "equinox", "offload_opt")
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    file: str
+    number: int
+    function: str
+    """With the transformation of optax's that it called, if any."""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number} ({self.function})"
+
+
+def users_line(sources: Iterable[SourceInfo]) -> Line | None:
+    """The innermost one, from the first of `sources` that has any."""
+    frames = [frame for source in sources for frame in _compat.frames(source.traceback)]
+    loaded = filter(None, map(sys.modules.get, _LIBRARIES))
+    folders = [f"{pathlib.Path(module.__file__ or '').parent}{os.sep}" for module in loaded]
+    not_the_users = (*folders, contextlib.__file__, functools.__file__)
+    called = ""
+    for frame in frames:
+        if not frame.file_name.startswith(not_the_users):
+            return Line(frame.file_name, frame.start_line, frame.function_name + called)
+        if not called and f"{os.sep}optax{os.sep}transforms" in frame.file_name:
+            called = f", in optax's {frame.function_name.partition('.')[0]}"
+    return None
