@@ -185,8 +185,9 @@ def compile_case(name, case, devices):
 )
 def test_the_device_holds_a_few_layers(compiler, case, devices, host, link):
     compiled, count = compiler(compile_case, "H100", case, devices), DEEP.size / devices
-    # Two layers of fetched weights, three of gradients, and a turn's 8-bit state in and out.
-    assert compiled.device_peak < (2 + 3 + 8.25) * DEEP.layer_bytes
+    # The most is a turn of the 8-bit update: a gradient, old and new weights, the state in and out,
+    # and that state decoded to float32. Half a layer is for all that is outside the stack.
+    assert compiled.device_peak < (3 + 4.25 + 6 + 0.5) * DEEP.layer_bytes
     assert compiled.host_peak / count == pytest.approx(host, rel=0.03)
     assert compiled.module().link_bytes() / count == pytest.approx(link, rel=0.03)
 

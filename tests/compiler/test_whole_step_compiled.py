@@ -166,6 +166,7 @@ GRADIENTS = 2  # The one being made, and the one that waits for its update.
 ON_THE_LINK = 2  # A gradient on its way out, and the new weights on their way back.
 STREAMED = 6 + 3  # A layer's 12 bytes a parameter coming in, and one matrix's going out.
 HOST_TURN, STREAM_TURN = (WEIGHTS_CUT_OUT + GRADIENTS + x for x in (ON_THE_LINK, STREAMED))
+THE_REST = 0.5  # Activations of 16 tokens, and the leaves outside the stack.
 ALL_GRADIENTS = MODEL.layers + 1 + ON_THE_LINK  # The second loop cuts out only one layer.
 
 
@@ -186,7 +187,7 @@ def test_scanned_layers(compiler, optimizer, options, spare_layers, host, link):
     executable = compiler(compile_scanned, "H100", MODEL, optimizer, **options)
     assert executable.module().link_bytes() <= link * MODEL.size
     assert executable.host_peak <= host * MODEL.size
-    assert executable.device_peak <= MODEL.nbytes + spare_layers * MODEL.layer_bytes
+    assert executable.device_peak <= MODEL.nbytes + (spare_layers + THE_REST) * MODEL.layer_bytes
     assert not re.search(r"\[16,\d+,\d+\]\S*S\(5\)\} copy\(", executable.text)
 
 

@@ -1,0 +1,38 @@
+"""Each way to write the Llama, on XLA's CUDA runtime against plain optax."""
+
+import jax
+import numpy as np
+import pytest
+
+import offload_opt
+from offload_opt._models.models import Transformer
+from tests.support import runtime
+from tests.support.compiling import with_limits
+from tests.support.forms import FORMS
+
+pytestmark = pytest.mark.emulated
+MODEL = Transformer(4, 256, 512, 4, 2, 256, positions=0, gated=True, tied=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "devices"),
+    [
+        *((name, "device", 1) for name in FORMS),
+        ("pairs of layers", "host", 1),
+        *(pytest.param(name, "host", 2, marks=pytest.mark.exhaustive) for name in FORMS),
+    ],
+)
+def test_training_is_plain_optaxs(name, weights, devices):
+    form = FORMS[name]
+    start = form.stored(runtime.random_weights(MODEL.parameters()))
+    batches = np.random.default_rng(0).integers(0, MODEL.vocab, (4, 2, 8))
+    with jax.default_device(jax.devices("cpu")[0]):
+        want, _, want_norm = form.train(
+            MODEL, form.optimizer, jax.tree.map(np.copy, start), batches
+        )
+    params = runtime.placed(start, devices, form.dtype)
+    params = offload_opt.to_host(params, min_size=4096) if weights == "host" else params
+    with with_limits(smallest_group=2**18, largest_whole_leaf=2**20, smallest_piece=2**19):
+        params, state, norm = form.train(MODEL, form.offloaded(min_size=4096), params, batches)
+    assert float(norm) == pytest.approx(float(want_norm), rel=0.1)
+    runtime.assert_moved_alike(runtime.masters(params, state), jax.device_get(want), start, 0.1)
