@@ -29,13 +29,18 @@ class Line:
 def users_line(sources: Iterable[SourceInfo]) -> Line | None:
     """The innermost one, from the first of `sources` that has any."""
     frames = [frame for source in sources for frame in _compat.frames(source.traceback)]
+    return first_of_users(Line(x.file_name, x.start_line, x.function_name) for x in frames)
+
+
+def first_of_users(frames: Iterable[Line]) -> Line | None:
+    """The first of `frames` that is in no library."""
     loaded = filter(None, map(sys.modules.get, _LIBRARIES))
     folders = [f"{pathlib.Path(module.__file__ or '').parent}{os.sep}" for module in loaded]
     not_the_users = (*folders, contextlib.__file__, functools.__file__)
     called = ""
     for frame in frames:
-        if not frame.file_name.startswith(not_the_users):
-            return Line(frame.file_name, frame.start_line, frame.function_name + called)
-        if not called and f"{os.sep}optax{os.sep}transforms" in frame.file_name:
-            called = f", in optax's {frame.function_name.partition('.')[0]}"
+        if not frame.file.startswith(not_the_users):
+            return Line(frame.file, frame.number, frame.function + called)
+        if not called and f"{os.sep}optax{os.sep}transforms" in frame.file:
+            called = f", in optax's {frame.function.partition('.')[0]}"
     return None

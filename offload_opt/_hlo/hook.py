@@ -12,7 +12,7 @@ import jax
 from jax.extend import xla
 
 from offload_opt import _compat
-from offload_opt._hlo import proto
+from offload_opt._hlo import proto, sources
 from offload_opt._hlo.device import (
     buffers,
     dma,
@@ -78,7 +78,10 @@ def _rewrite(edit: Callable[[Message], bool], serialized: bytes) -> bytes | None
         return None
     try:
         module = proto.Module.FromString(serialized)
-        return module.SerializeToString() if edit(module) else None
+        if not edit(module):
+            return None
+        sources.spell_out(module)
+        return module.SerializeToString()
     except Exception as error:
         raise RuntimeError(
             f"offload_opt's XLA pass failed on JAX {jax.__version__}: {error!r}. Please report "
@@ -120,7 +123,6 @@ def _after_scheduling(module: Message) -> bool:
         )
     dma.fix_offsets(module)
     in_place.announce(module)
-    _drop_host_stack_frames(module)
     return True
 
 
@@ -133,14 +135,6 @@ def _reschedule(module: Message) -> None:
     hazards.unpin(module, added)
     if has_overlap:
         overlap.forbid_recomputation(module)
-
-
-def _drop_host_stack_frames(module: Message) -> None:
-    """XLA compiles host code without the table of frames, and logs each one that it cannot find."""
-    for computation in module.computations:
-        if computation.execution_thread == "host":
-            for instruction in computation.instructions:
-                instruction.metadata.ClearField("stack_frame_id")
 
 
 def cores() -> int:

@@ -39,7 +39,20 @@ _SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
         "entry_computation_id": (6, "int64"),
         "schedule": (7, "Schedule"),
         "input_output_alias": (8, "Donations"),
+        "stack_frame_index": (17, "Frames"),
     },
+    "Frames": {
+        "file_names": (1, "*string"),
+        "function_names": (2, "*string"),
+        "file_locations": (3, "*Location"),
+        "stack_frames": (4, "*Frame"),
+    },
+    "Location": {
+        "file_name_id": (1, "int64"),
+        "function_name_id": (2, "int64"),
+        "line": (3, "int64"),
+    },
+    "Frame": {"file_location_id": (1, "int64"), "parent_frame_id": (2, "int64")},
     "Schedule": {"orders": (1, "*Order")},
     "Order": {"computation_id": (1, "int64"), "sequence": (2, "Sequence")},
     "Sequence": {"instruction_ids": (1, "*int64")},
@@ -93,7 +106,12 @@ _SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
         "memory_space": (8, "int64"),
     },
     "Tile": {"dimensions": (1, "*int64")},
-    "Metadata": {"op_name": (2, "string"), "stack_frame_id": (15, "int64")},
+    "Metadata": {
+        "op_name": (2, "string"),
+        "source_file": (3, "string"),
+        "source_line": (4, "int64"),
+        "stack_frame_id": (15, "int64"),
+    },
     "Literal": {"s32s": (4, "*int64")},
     "Dot": {"lhs_contracting_dimensions": (1, "*int64")},
     "Convolution": {"input_feature_dimension": (8, "int64")},
@@ -147,6 +165,12 @@ def is_on_host(shape: Message, index: Sequence[int]) -> bool:
 
 def nbytes(array: Message) -> int:
     return math.prod(array.dimensions) * _bits(array.element_type) // 8
+
+
+def type_name(array: Message) -> str:
+    """As XLA prints it, without the layout."""
+    element = xla_client.PrimitiveType(array.element_type).name.lower()
+    return f"{element}[{','.join(map(str, array.dimensions))}]"
 
 
 def stored_bits(array: Message) -> int:
