@@ -3,6 +3,7 @@
 from offload_opt._backends import gate as _gate
 from offload_opt._jit.jitted import jit
 from offload_opt._optimizer.on_host import on_host
+from offload_opt._optimizer.summing import sum_gradients
 from offload_opt._optimizer.transform import OffloadedTransformation, offload
 from offload_opt._state.transfers import abstract_state, place, to_device, to_host
 from offload_opt._tools import parity as _parity
@@ -22,6 +23,7 @@ __all__ = [
     "on_host",
     "place",
     "plan",
+    "sum_gradients",
     "to_device",
     "to_host",
 ]

@@ -4,20 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 import offload_opt
-
-
-def _summing(*, keeps: bool) -> optax.GradientTransformationExtraArgs:
-    def add(grads: Any, total: Any, params: Any = None, *, first: Any) -> tuple[Any, Any]:
-        new = jax.tree.map(lambda t, g: jnp.where(first, 0, t) + g, total, grads)
-        return optax.tree.cast_like(new, grads), new if keeps else total
-
-    return optax.GradientTransformationExtraArgs(lambda p: optax.tree.zeros_like(p, "float32"), add)  # pyright: ignore
 
 
 class Step:
@@ -27,9 +17,7 @@ class Step:
         self, loss: Callable[..., Any], tx: Any, micro_batches: int, *, offloads: bool
     ) -> None:
         self.tx, self.micro_batches, self.total = tx, micro_batches, None
-        self.adding, reading = (
-            offload_opt.offload(_summing(keeps=keeps), select=offloads) for keeps in (True, False)
-        )
+        self.summing = offload_opt.sum_gradients(select=offloads)
 
         @jax.named_scope("gradients")
         def gradient(params: Any, batch: Any) -> tuple[jax.Array, Any]:
@@ -37,12 +25,13 @@ class Step:
 
         def earlier(total: Any, params: Any, batch: Any, first: jax.Array) -> Any:
             value, grads = gradient(params, batch)
-            return self.adding.update(grads, total, first=first)[1], value
+            return self.summing.update(grads, total, first=first)[1], value
 
         def last(params: Any, opt_state: Any, total: Any, batch: Any) -> Any:
             value, grads = gradient(params, batch)
             with jax.named_scope("optimizer"):
-                grads = grads if total is None else reading.update(grads, total, first=False)[0]
+                if total is not None:
+                    grads, _ = self.summing.update(grads, total, last=True)
                 return *tx.apply(grads, opt_state, params), value
 
         self.earlier = offload_opt.jit(earlier, donate_argnums=0)
@@ -50,12 +39,12 @@ class Step:
 
     def init(self, params: Any) -> dict[str, Any]:
         """The sum starts afresh in each step, so it is no part of a checkpoint."""
-        self.total = self.adding.init(params) if self.micro_batches > 1 else None
+        self.total = self.summing.init(params) if self.micro_batches > 1 else None
         return {"params": params, "opt_state": self.tx.init(params)}
 
     def abstract_arguments(self, params: Any, shape: tuple[int, int]) -> tuple[Any, ...]:
         """Of `last`, which needs the most memory."""
-        total = offload_opt.abstract_state(self.adding, params) if self.micro_batches > 1 else None
+        total = offload_opt.abstract_state(self.summing, params) if self.micro_batches > 1 else None
         batch = placed(np.zeros(shape, np.int32), 1)
         return params, offload_opt.abstract_state(self.tx, params), total, batch
 
