@@ -22,7 +22,8 @@ from offload_opt._optimizer.transform import offload
 from offload_opt._tools import doctor
 from offload_opt._tools.planner import job, plan, search
 from offload_opt._tools.planner.choices import CHOICES
-from offload_opt._tools.planner.report import Estimate, Plan
+from offload_opt._tools.planner.estimate import Estimate
+from offload_opt._tools.planner.report import Plan
 from offload_opt._units import printable
 
 OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {

@@ -2,21 +2,24 @@
 
 import dataclasses
 import json
+import math
 import os
 import pathlib
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-import jax
-
-from offload_opt._compat import HOST_KIND
-from offload_opt._flat import Path, PyTree, label
+from offload_opt._compat import HOST_KIND, Shape
+from offload_opt._flat import label
 from offload_opt._hardware import chips, rates
-from offload_opt._tools import hlo, timeline
+from offload_opt._tools import hlo, signature, timeline
+from offload_opt._tools.peak import report
+from offload_opt._tools.peak.roles import STATE, Argument
+from offload_opt._tools.signature import Leaf
 from offload_opt._units import format_bytes, printable
 
 KINDS = ("state_on_device", "not_in_place", "host_collective", "host_transpose")
+_MIN_SIZE = 65_536
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Audit:
     overlapped_calls: int
     """Host calls that have a matmul scheduled beside them."""
     _timeline: timeline.Timeline | None = dataclasses.field(default=None, repr=False, compare=False)
+    peak: report.Peak | None = dataclasses.field(default=None, hash=False)
+    """What fills the device when it is fullest. None for a CPU program."""
 
     @property
     def step_seconds(self) -> float | None:
@@ -75,10 +80,11 @@ class Audit:
             f"{format_bytes(self.link_bytes)} on the link a step; {self.host_calls} host calls."
         ]
         figures += [str(self._timeline)] if self._timeline else []
+        figures += [str(self.peak)] if self.peak else []
         return "\n".join([*(lines or ["No findings."]), *figures])
 
 
-def audit(compiled: Any, *, min_size: int = 65_536) -> Audit:
+def audit(compiled: Any, *, min_size: int = _MIN_SIZE) -> Audit:
     """Reads a step from `jit(step).lower(...).compile()`.
 
     The CPU backend places nothing, so there only the arguments and results are checked.
@@ -101,10 +107,25 @@ def audit(compiled: Any, *, min_size: int = 65_536) -> Audit:
         )
     executable = compiled.runtime_executable()
     module = hlo.Module.of(executable)
-    calls = module.host_calls()
-    findings = (*_signature_findings(compiled, min_size, module), *code_findings(module))
-    overlapped, modelled = sum(c.beside_matmul for c in calls), _replay(module, executable)
-    return Audit(findings, module.link_bytes(), len(calls), overlapped, modelled)
+    given = signature.leaves(compiled.args_info, compiled.input_shardings)
+    returned = signature.leaves(compiled.out_info, compiled.output_shardings)
+    peak = None
+    if module.is_for_gpu or module.is_for_tpu:
+        peak = report.of(module, hlo.peak_bytes(executable), signature.inferred(given, returned))
+    findings = _signature_findings(given, returned, min_size, module)
+    return of_module(module, findings, _replay(module, executable), peak)
+
+
+def of_module(
+    module: hlo.Module,
+    signature_findings: Iterable[Finding],
+    modelled: timeline.Timeline | None,
+    peak: report.Peak | None,
+) -> Audit:
+    """Adds what the program alone shows. `plan` has one too, but no compiled step of JAX's."""
+    calls, findings = module.host_calls(), (*signature_findings, *code_findings(module))
+    overlapped = sum(call.beside_matmul for call in calls)
+    return Audit(findings, module.link_bytes(), len(calls), overlapped, modelled, peak)
 
 
 def _replay(module: hlo.Module, executable: Any) -> timeline.Timeline | None:
@@ -149,46 +170,32 @@ def _not_in_place(what: str) -> Finding:
     )
 
 
-def _signature_findings(compiled: Any, min_size: int, module: hlo.Module) -> Iterator[Finding]:
-    arguments = _with_shardings(compiled.args_info, compiled.input_shardings)
-    sides = (
-        ("args", arguments),
-        ("results", _with_shardings(compiled.out_info, compiled.output_shardings)),
-    )
-    for root, leaves in sides:
-        names = [
-            label(root, path[root == "args" :])
-            for path, leaf, is_state, kind in leaves
-            if is_state and kind not in (None, HOST_KIND) and leaf.shape and _size(leaf) >= min_size
-        ]
-        if names:
-            yield Finding(
-                "state_on_device",
-                f"{len(names)} leaves of optimizer state are in device memory, such as {names[0]}. "
-                "Wrap the optimizer in offload, move state with offload_opt.place, and take any "
-                "in_shardings and out_shardings from offload_opt.abstract_state.",
-            )
-    undonated = [leaf for _, leaf, _, kind in arguments if kind == HOST_KIND and not leaf.donated]
-    if undonated and not module.host_parameters():
-        yield _not_in_place(f"{len(undonated)} host arguments")
+def state_findings(arguments: Sequence[Argument], min_size: int = _MIN_SIZE) -> Iterator[Finding]:
+    on_device = (x for x in arguments if x.part == STATE and not x.on_host)
+    return _state_on_device([x.name for x in on_device if _is_large(x.shape, min_size)])
 
 
-def _size(leaf: jax.ShapeDtypeStruct) -> int:
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype).size
+def _is_large(shape: Shape, min_size: int) -> bool:
+    return bool(shape) and math.prod(shape) >= min_size
 
 
-def _with_shardings(tree: PyTree, shardings: PyTree) -> list[tuple[Path, Any, bool, str | None]]:
-    """Each leaf's path, the leaf, whether it is optimizer state, and its memory kind."""
-
-    def is_optax_state(node: object) -> bool:
-        return type(node).__module__.startswith(
-            ("optax.", "offload_opt._master", "offload_opt._compact")
+def _state_on_device(names: Sequence[str]) -> Iterator[Finding]:
+    if names:
+        yield Finding(
+            "state_on_device",
+            f"{len(names)} leaves of optimizer state are in device memory, such as {names[0]}. "
+            "Wrap the optimizer in offload, move state with offload_opt.place, and take any "
+            "in_shardings and out_shardings from offload_opt.abstract_state.",
         )
 
-    kinds = {tuple(p): s.memory_kind for p, s in jax.tree.leaves_with_path(shardings)}
-    leaves = []
-    for outer, node in jax.tree.leaves_with_path(tree, is_leaf=is_optax_state):
-        is_state = is_optax_state(node) or "opt_state" in jax.tree_util.keystr(outer)
-        for inner, leaf in jax.tree.leaves_with_path(node):
-            leaves.append(((*outer, *inner), leaf, is_state, kinds.get((*outer, *inner))))
-    return leaves
+
+def _signature_findings(
+    given: Sequence[Leaf], returned: Sequence[Leaf], min_size: int, module: hlo.Module
+) -> Iterator[Finding]:
+    for root, leaves in (("args", given), ("results", returned)):
+        on_device = (x for x in leaves if x.is_state and x.memory_kind not in (None, HOST_KIND))
+        large = (x for x in on_device if _is_large(x.array.shape, min_size))
+        yield from _state_on_device([label(root, x.path[root == "args" :]) for x in large])
+    undonated = [x for x in given if x.memory_kind == HOST_KIND and not x.array.donated]
+    if undonated and not module.host_parameters():
+        yield _not_in_place(f"{len(undonated)} host arguments")

@@ -149,6 +149,7 @@ class Instruction:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Computation:
+    message: Message
     on_host: bool
     instructions: list[Instruction]
     """In the order that they run."""
@@ -178,6 +179,14 @@ class HostCall:
     """Of host arrays whose tiles are not in linear order, which the host must rearrange."""
 
 
+def peak_bytes(executable: Any, *, on_host: bool = False) -> int:
+    """What the compiler set aside for one of jaxlib's executables, for each device."""
+    memory, prefix = executable.get_compiled_memory_stats(), "host_" * on_host
+    parts = ("argument", "temp", "output", "alias")
+    given, temp, made, reused = (getattr(memory, f"{prefix}{p}_size_in_bytes") for p in parts)
+    return given + temp + made - reused
+
+
 class Module:
     """One device's program."""
 
@@ -196,7 +205,7 @@ class Module:
         return cls(parsed.as_serialized_hlo_module_proto())
 
     def __init__(self, serialized: bytes) -> None:
-        self._message = module = proto.Module.FromString(serialized)
+        self.message = module = proto.Module.FromString(serialized)
         orders = {x.computation_id: x.sequence.instruction_ids for x in module.schedule.orders}
         built: dict[int, Computation] = {}
         for computation in module.computations:  # Callees come first, as do operands.
@@ -208,7 +217,9 @@ class Module:
                     operands[0].done = made[i.id]
             ordered = [made[x] for x in orders.get(computation.id, made)]
             on_host = computation.execution_thread == "host"
-            built[computation.id] = Computation(on_host, ordered, made[computation.root_id])
+            built[computation.id] = Computation(
+                computation, on_host, ordered, made[computation.root_id]
+            )
         self.computations, self.entry = list(built.values()), built[module.entry_computation_id]
 
     @property
@@ -217,6 +228,11 @@ class Module:
         return any(
             b"operation_queue_id" in i.message.backend_config for i in self.code(on_host=False)
         )
+
+    @property
+    def is_for_tpu(self) -> bool:
+        """Only the TPU's compiler lays arrays out in tiles."""
+        return any(i.message.shape.layout.tiles for i in self.code(on_host=False))
 
     def code(self, *, on_host: bool) -> Iterator[Instruction]:
         return (i for x in self.computations if x.on_host == on_host for i in x.instructions)
@@ -250,10 +266,10 @@ class Module:
 
     def host_parameters(self) -> list[tuple[str, Array, bool]]:
         """Each argument in host memory: its name, its type, and whether it is updated in place."""
-        aliased = {pair.parameter_number for pair in self._message.input_output_alias.entries}
+        aliased = {pair.parameter_number for pair in self.message.input_output_alias.entries}
         return [
             (f"argument {number}", array, number in aliased)
-            for number, shape in enumerate(self._message.host_program_shape.parameters)
+            for number, shape in enumerate(self.message.host_program_shape.parameters)
             for array in _arrays(shape)
             if array.on_host
         ]

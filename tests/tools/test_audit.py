@@ -69,6 +69,10 @@ def test_findings(compiler, target, case):
     report, kinds = compiler(audit_case, target, case), CASES[case][3]
     assert {finding.kind for finding in report.findings} == kinds
     report.check(ignore=kinds)
+    if case == "not offloaded":
+        parts, matrix = report.peak.parts, 4 * 512 * 512
+        assert (parts["weights"], parts["other arguments"]) == (matrix, matrix)
+        assert parts["optimizer state"] >= 2 * matrix
     if kinds:
         with pytest.raises(AssertionError, match=report.findings[0].message[:20]):
             report.check()
@@ -98,6 +102,7 @@ def test_on_the_cpu_it_reads_arguments_and_results():
     assert kinds(tx.init(params), donate_argnums=(1, 2)) == []
     assert kinds(tx.init(params)) == ["not_in_place"]
     assert kinds(ADAM.init(params)) == ["state_on_device"]
+    assert offload_opt.audit(jax.jit(abs).lower(1.0).compile()).peak is None
 
 
 def test_it_asks_for_a_compiled_step():

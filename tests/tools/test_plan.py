@@ -15,7 +15,7 @@ from offload_opt._hardware import chips, rates
 from offload_opt._models import configs, models
 from offload_opt._tools.planner import child, dump, search, targets
 from offload_opt._tools.planner.choices import CHOICES
-from offload_opt._tools.planner.report import Estimate
+from offload_opt._tools.planner.estimate import Estimate
 from tests.support import compiling
 
 GIB = 2**30

@@ -17,15 +17,17 @@ from offload_opt._hardware.chips import Chip
 from offload_opt._hardware.need import PROCESS_BYTES, Need
 from offload_opt._jit import jitted
 from offload_opt._optimizer.engine import Engine
+from offload_opt._optimizer.summing import sum_gradients
 from offload_opt._optimizer.transform import OffloadedTransformation
 from offload_opt._state import capacity
 from offload_opt._state.options import Options
 from offload_opt._state.transfers import abstract_state, to_device, to_host
-from offload_opt._tools import timeline, traffic
+from offload_opt._tools import audit, signature, timeline, traffic
 from offload_opt._tools.explain import compiled_step
+from offload_opt._tools.peak import report, roles
 from offload_opt._tools.planner import cost, dump, summing
 from offload_opt._tools.planner.choices import CHOICES
-from offload_opt._tools.planner.report import Estimate
+from offload_opt._tools.planner.estimate import Estimate
 from offload_opt._tools.planner.targets import Executable, Target, bytes_refused, is_refusal
 
 
@@ -75,7 +77,7 @@ def _one_call(
     tx = OffloadedTransformation(engine.init, engine.update)
     fetch = to_device if _bytes(params, HOST_KIND) else lambda params: params
     batch = jax.tree.map(lambda x: _on(target, x, largest_axis=False), job.batch)
-    adder = summing.reader(on_host=choice.mode is not None) if job.accumulate > 1 else None
+    adder = sum_gradients(select=choice.mode is not None) if job.accumulate > 1 else None
     state = abstract_state(tx, params), adder and abstract_state(adder, params)
 
     def step(params: PyTree, states: PyTree, batch: PyTree) -> PyTree:
@@ -83,7 +85,7 @@ def _one_call(
         if job.is_step:
             return job.fn(tx, params, state, *batch)
         grads = jax.grad(job.fn)(fetch(params), *batch)
-        grads, total = adder.update(grads, total) if adder else (grads, None)
+        grads, total = adder.update(grads, total, last=True) if adder else (grads, None)
         return *tx.apply(grads, state, params), total
 
     backend = gate.assuming_pass(target.backend)
@@ -137,9 +139,19 @@ def _one_call(
     placed = dataclasses.replace(
         placed, link_bytes=module.link_bytes(), sources=placed.sources | {"link_bytes": "compiler"}
     )
+    replayed = None
     if module.is_for_gpu and isinstance(compiled, Executable):
-        placed, need = _timed(placed, timeline.replay(module, speeds)), compiled.host_need(sharing)
-    return _with_host(job, target, placed, need)
+        replayed = timeline.replay(module, speeds)
+        placed, need = _timed(placed, replayed), compiled.host_need(sharing)
+    arguments = [
+        *signature.declared("params", roles.WEIGHTS, params),
+        *signature.declared("state", roles.STATE, state[0]),
+        *signature.declared("total", roles.STATE, state[1]),
+        *signature.declared("batch", roles.INPUTS, batch),
+    ]
+    peak = report.of(module, compiled.device_peak, arguments)
+    audited = audit.of_module(module, audit.state_findings(arguments), replayed, peak)
+    return _with_host(job, target, dataclasses.replace(placed, audit=audited), need)
 
 
 def _timed(estimate: Estimate, modelled: timeline.Timeline) -> Estimate:

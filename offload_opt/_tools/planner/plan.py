@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from offload_opt import _backends
@@ -15,9 +16,10 @@ from offload_opt._flat import PyTree
 from offload_opt._hardware import chips
 from offload_opt._optimizer.transform import OffloadedTransformation, engine_of, offload
 from offload_opt._state import checks, known
-from offload_opt._tools.planner import child, job, sending, targets
+from offload_opt._tools.planner import advice, child, job, sending, targets
 from offload_opt._tools.planner.choices import CHOICES, COMPACT, EXACT, STRATEGIES
-from offload_opt._tools.planner.report import Estimate, Plan
+from offload_opt._tools.planner.estimate import Estimate
+from offload_opt._tools.planner.report import Plan
 from offload_opt._units import format_bytes, parse_bytes
 
 _MOST_DEVICES = 1024
@@ -43,6 +45,8 @@ def plan(
 
     On a GPU, if the step needs offload, it also tries gradients and weights on the host, and
     `state_bits=8`, as far as they can help. Those are the plan's `alternatives`.
+
+    Each choice that was compiled has an `audit`, so this also checks a step for an absent card.
 
     Everything is traced and compiled in child processes, so this process's JAX is not touched.
     They get what `fn` captures and the caller's `jax.config`, and import modules afresh.
@@ -118,6 +122,28 @@ def compare(
         first,
         host_memory=task.host_memory,
         alternatives=others,
+        _setup=_setup(task, has_ladders=has_ladders),
+    )
+
+
+def _setup(task: job.Job, *, has_ladders: bool) -> advice.Setup:
+    weights, devices = jax.tree.leaves(task.params), math.prod(task.axes.values())
+
+    def nbytes(leaves: Sequence[job.Leaf]) -> int:
+        return sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in leaves)
+
+    # A bfloat16 model often keeps its norms in float32, and a host model its small leaves here.
+    wide = [x for x in weights if jnp.dtype(x.dtype).itemsize > 2]
+    on_host = [x for x in weights if x.on_host]
+    return advice.Setup(
+        has_wide_weights=2 * nbytes(wide) > nbytes(weights),
+        can_split_batch=any(x.shape and x.shape[0] > devices for x in jax.tree.leaves(task.batch)),
+        has_ladders=has_ladders,
+        is_step=task.is_step,
+        accumulates=task.accumulate > 1,
+        has_host_gradients=task.options.gradients == "host",
+        has_host_weights=2 * nbytes(on_host) > nbytes(weights),
+        is_compact=bool(task.options.state_bits),
     )
 
 

@@ -1,46 +1,18 @@
 """What `plan` returns, and how it prints."""
 
+import copy
 import dataclasses
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from offload_opt._hardware.need import PROCESS_BYTES
+from offload_opt._tools.planner import advice
 from offload_opt._tools.planner.choices import CHOICES
+from offload_opt._tools.planner.estimate import Estimate
 from offload_opt._units import format_bytes, format_table, printable
 
 _BAR = 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Estimate:
-    """One strategy on one target. A figure is None where the compiler gave none."""
-
-    strategy: str
-    """`"resident"` (no offload), `"stream"`, `"host"`, or another in docs/planning.md."""
-    fits: bool | None
-    """None if the compiler failed; `error` then says why."""
-    device_peak: int | None = None
-    """Bytes on each device."""
-    host_peak: int | None = None
-    """Bytes on each machine."""
-    link_bytes: int | None = None
-    """For each device and step, both ways."""
-    step_seconds: float | None = None
-    sources: dict[str, str] = dataclasses.field(default_factory=dict)
-    """`"compiler"` or `"modelled"` for each figure."""
-    error: str | None = None
-    added_seconds: float | None = None
-    """The part of the step in which the device waits for the link or the host."""
-    busiest: str | None = None
-    host_ram: int | None = None
-    """Bytes of RAM on each machine, under `settings`: `host_peak`, staging and the process."""
-    settings: dict[str, str] = dataclasses.field(default_factory=dict)
-    """Environment variables to set before JAX starts."""
-    code: str | None = None
-    changes_numbers: bool = False
-    """Whether its results differ from plain optax's by more than rounding."""
-    _host_parts: str = ""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -57,6 +29,7 @@ class Plan:
     """Bytes of RAM on each machine. If None, `fits` is about the device alone."""
     alternatives: tuple[Estimate, ...] = ()
     """The further choices that were worth compiling."""
+    _setup: advice.Setup = dataclasses.field(default_factory=advice.Setup)
 
     @property
     def _rows(self) -> tuple[Estimate, ...]:
@@ -83,10 +56,11 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
-        fields = dataclasses.asdict(
-            self, dict_factory=lambda items: {k: v for k, v in items if not k.startswith("_")}
-        )
-        return fields | {"recommended": self.recommended, "code": self.code}
+        rows = {
+            "strategies": tuple(map(_row_dict, self.strategies)),
+            "alternatives": tuple(map(_row_dict, self.alternatives)),
+        }
+        return _public(self) | rows | {"recommended": self.recommended, "code": self.code}
 
     def __repr__(self) -> str:
         header = (
@@ -110,11 +84,12 @@ class Plan:
         lines += ["* changes the numbers."] * any(e.changes_numbers for e in self._rows)
         best, fastest = (self._fastest(exact_first=flag) for flag in (True, False))
         if best:
-            lines += [self._offer("Recommended", best), *self._advice(best)]
+            lines += [self._offer("Recommended", best), *self._advice(best), *_audited(best)]
         elif not any(e.error for e in self.strategies):
-            lines.append(
-                "Nothing fits. Try more devices or RAM, a smaller batch, or bfloat16 parameters."
+            nearest, text = advice.nothing_fits(
+                self._rows, self.capacity, self.host_memory, self._setup
             )
+            lines += [text, *_audited(nearest)]
         if fastest and fastest is not best:
             lines.append(self._offer("Faster", fastest))
         return "\n\n".join(lines)
@@ -163,3 +138,25 @@ class Plan:
             *times,
             e.busiest or "-",
         )
+
+
+def _audited(e: Estimate) -> Iterator[str]:
+    if e.audit is None:
+        return
+    for finding in e.audit.findings:
+        # With no offload, state on the device is what was asked for.
+        if CHOICES[e.strategy].mode or finding.kind != "state_on_device":
+            yield f"{finding.kind}: {printable(finding.message)}"
+    yield str(e.audit.peak)
+
+
+def _public(record: Any) -> dict[str, Any]:
+    return {name: copy.copy(value) for name, value in vars(record).items() if name[0] != "_"}
+
+
+def _row_dict(e: Estimate) -> dict[str, Any]:
+    if e.audit is None:
+        return _public(e)
+    findings = [dataclasses.asdict(finding) for finding in e.audit.findings]
+    peak = e.audit.peak and dataclasses.asdict(e.audit.peak)
+    return _public(e) | {"audit": _public(e.audit) | {"findings": findings, "peak": peak}}

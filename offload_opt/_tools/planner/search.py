@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from offload_opt._tools.planner.report import Estimate
+from offload_opt._tools.planner.estimate import Estimate
 
 _TOLERANCE = 0.03
 

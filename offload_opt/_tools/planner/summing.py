@@ -1,28 +1,13 @@
-"""The last micro-batch of a step that sums its gradients as docs/fitting.md shows."""
+"""What the micro-batches before the last add to a step that uses `sum_gradients`."""
 
 import dataclasses
 
 import jax
-import jax.numpy as jnp
-import optax
 
 from offload_opt._flat import PyTree
-from offload_opt._optimizer.transform import OffloadedTransformation, offload
 from offload_opt._state import capacity
-from offload_opt._tools.planner.report import Estimate
+from offload_opt._tools.planner.estimate import Estimate
 from offload_opt._tools.timeline import Speeds
-
-
-def reader(*, on_host: bool) -> OffloadedTransformation:
-    """Its state is the float32 sum of the earlier micro-batches, and its update includes it."""
-
-    def update(grads: PyTree, total: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        return jax.tree.map(lambda g, t: (t + g).astype(g.dtype), grads, total), total
-
-    def init(params: PyTree) -> PyTree:
-        return optax.tree.zeros_like(params, jnp.float32)
-
-    return offload(optax.GradientTransformation(init, update), select=on_host)  # pyright: ignore
 
 
 def with_earlier(last: Estimate, count: int, params: PyTree, speeds: Speeds) -> Estimate:
@@ -43,5 +28,5 @@ def with_earlier(last: Estimate, count: int, params: PyTree, speeds: Speeds) -> 
         added_seconds=last.added_seconds + count * (each - computing),
         link_bytes=(last.link_bytes or 0) + count * (sent + fetched),
         sources=last.sources | {"link_bytes": "modelled"},
-        code=f"{last.code}\n# Sum the {count + 1} micro-batches as docs/fitting.md shows.",
+        code=f"{last.code}\n# Sum the {count + 1} micro-batches with offload_opt.sum_gradients.",
     )

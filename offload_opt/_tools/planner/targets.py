@@ -68,18 +68,10 @@ class Executable:
     def of(cls, executable: Any) -> "Executable":
         """From one of jaxlib's executables, which cannot leave its process."""
         memory, module = executable.get_compiled_memory_stats(), executable.hlo_modules()[0]
-
-        def peak(prefix: str) -> int:
-            parts = ("argument", "temp", "output", "alias")
-            given, temp, made, reused = (
-                getattr(memory, f"{prefix}{p}_size_in_bytes") for p in parts
-            )
-            return given + temp + made - reused
-
         host = memory.host_argument_size_in_bytes, memory.host_alias_size_in_bytes
         return cls(
-            peak(""),
-            peak("host_"),
+            hlo.peak_bytes(executable),
+            hlo.peak_bytes(executable, on_host=True),
             *host,
             module.to_string(),
             module.as_serialized_hlo_module_proto(),

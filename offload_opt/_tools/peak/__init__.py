@@ -1,0 +1,1 @@
+"""What fills the device when a compiled step is at its fullest."""

@@ -1,0 +1,94 @@
+"""The parts of a step's peak and its largest buffers, and how they print."""
+
+import dataclasses
+import textwrap
+from collections.abc import Sequence
+
+from offload_opt._hlo import proto, sources
+from offload_opt._hlo.device.storage import Buffer
+from offload_opt._hlo.proto import Message
+from offload_opt._tools import hlo
+from offload_opt._tools.peak.buffers import Buffers
+from offload_opt._tools.peak.roles import PARTS, REST, Argument, Roles
+from offload_opt._units import format_bytes, format_table
+
+_LISTED = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class LiveBuffer:
+    nbytes: int
+    part: str
+    type: str
+    """Such as `bf16[32,4096,4096]`, on one device."""
+    source: str
+    """The user's line that makes it, or an argument's path. Failing those, JAX's name for it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Peak:
+    """What one device holds when it is fullest."""
+
+    nbytes: int
+    """The compiler's figure."""
+    parts: dict[str, int]
+    """They add up to `nbytes`."""
+    largest: tuple[LiveBuffer, ...]
+
+    def __str__(self) -> str:
+        parts = [
+            (part, format_bytes(size), f"{size / self.nbytes:.0%}")
+            for part, size in self.parts.items()
+            if size
+        ]
+        largest = [(format_bytes(x.nbytes), x.part, x.type, x.source) for x in self.largest]
+        lines = [f"At its peak the device holds {format_bytes(self.nbytes)}:", _indented(parts)]
+        return "\n".join([*lines, "The largest buffers:", _indented(largest)] if largest else lines)
+
+
+def _indented(rows: Sequence[Sequence[str]]) -> str:
+    return textwrap.indent(format_table(rows), "    ")
+
+
+def of(module: hlo.Module, nbytes: int, arguments: Sequence[Argument]) -> Peak:
+    """Divides up `nbytes`, which is the peak that the compiler gave for `module`."""
+    buffers = Buffers(module)
+    roles, fullest = Roles(buffers, arguments), buffers.fullest(nbytes)
+    live = [x for x in buffers.shapes if x in fullest]  # In the program's order, to break ties.
+    parts: dict[str, int] = dict.fromkeys(PARTS, 0)
+    for buffer in live:
+        parts[roles.part(buffer)] += buffers.device_bytes(buffer)
+    parts[REST] += nbytes - sum(parts.values())  # Padding, and gaps between buffers.
+
+    def described(buffer: Buffer) -> LiveBuffer:
+        source = _source(module, buffers, roles, buffer)
+        kind = proto.type_name(buffers.shapes[buffer])
+        return LiveBuffer(buffers.device_bytes(buffer), roles.part(buffer), kind, source)
+
+    largest = sorted(live, key=buffers.device_bytes, reverse=True)[:_LISTED]
+    return Peak(nbytes, parts, tuple(map(described, largest)))
+
+
+def _source(module: hlo.Module, buffers: Buffers, roles: Roles, buffer: Buffer) -> str:
+    def origin(this: Buffer) -> str | None:
+        if this in roles.arguments:
+            return roles.arguments[this].name
+        lines = (sources.line_of(module.message, x) for x in _makers(buffers, this))
+        return next(filter(None, lines), None)
+
+    if found := origin(buffer):
+        return found
+    # Our fetches and XLA's copies have no line of the user's, but what they copy has.
+    copied = {x for work in buffers.writers[buffer] for x in work.reads} - {buffer}
+    if found := min(filter(None, map(origin, copied)), default=None):
+        return f"from {found}"
+    makers = _makers(buffers, buffer)
+    return next((x.metadata.op_name for x in makers if x.metadata.op_name), makers[0].name)
+
+
+def _makers(buffers: Buffers, buffer: Buffer) -> list[Message]:
+    if buffer in buffers.arguments:
+        return [buffers.arguments[buffer]]
+    # The zeros that a loop starts from say less than the work that fills them.
+    writers = (x.instruction for x in sorted(buffers.writers[buffer], key=lambda x: not x.reads))
+    return [i.message for writer in writers for i in (writer, *writer.inside())]
