@@ -110,7 +110,7 @@ def audit(compiled: Any, *, min_size: int = _MIN_SIZE) -> Audit:
     given = signature.leaves(compiled.args_info, compiled.input_shardings)
     returned = signature.leaves(compiled.out_info, compiled.output_shardings)
     peak = None
-    if module.is_for_gpu or module.is_for_tpu:
+    if module.is_for_gpu:
         peak = report.of(module, hlo.peak_bytes(executable), signature.inferred(given, returned))
     findings = _signature_findings(given, returned, min_size, module)
     return of_module(module, findings, _replay(module, executable), peak)

@@ -229,11 +229,6 @@ class Module:
             b"operation_queue_id" in i.message.backend_config for i in self.code(on_host=False)
         )
 
-    @property
-    def is_for_tpu(self) -> bool:
-        """Only the TPU's compiler lays arrays out in tiles."""
-        return any(i.message.shape.layout.tiles for i in self.code(on_host=False))
-
     def code(self, *, on_host: bool) -> Iterator[Instruction]:
         return (i for x in self.computations if x.on_host == on_host for i in x.instructions)
 

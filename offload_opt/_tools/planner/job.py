@@ -149,7 +149,7 @@ def _one_call(
         *signature.declared("total", roles.STATE, state[1]),
         *signature.declared("batch", roles.INPUTS, batch),
     ]
-    peak = report.of(module, compiled.device_peak, arguments)
+    peak = report.of(module, compiled.device_peak, arguments) if module.is_for_gpu else None
     audited = audit.of_module(module, audit.state_findings(arguments), replayed, peak)
     return _with_host(job, target, dataclasses.replace(placed, audit=audited), need)
 
