@@ -113,7 +113,7 @@ def tiled_shapes(
     """
     if not all(map(rules.is_elementwise, nodes)):
         return frozenset()
-    shapes = {value.shape for value in state if len(value.shape) > 1}
+    shapes: set[Shape] = {value.shape for value in state if len(value.shape) > 1}
     # Narrower types have other tiles, which differ between chips.
     shapes -= {value.shape for value in state if value.itemsize != 4}
     for value, shard in shards.items():

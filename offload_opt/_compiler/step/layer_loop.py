@@ -6,6 +6,7 @@ on the host, computes this layer's gradients, and updates the layer of the turn 
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 
@@ -254,7 +255,7 @@ class LayerLoop:
             for node in nodes:
                 cut = self.cuts[node]
                 pairs = zip(node.inputs, cut.inputs, strict=True)
-                given = [known.get(read, read[0].constant) for read in pairs]
+                given: list[Any] = [known.get(read, read[0].constant) for read in pairs]
                 known[node.outputs[0], cut.output] = slicing.run(
                     node, cut, given, index, self.count
                 )
