@@ -1,6 +1,7 @@
 """Keep an optax optimizer's state in host memory, and update it there."""
 
 from offload_opt._backends import gate as _gate
+from offload_opt._chunked import chunked
 from offload_opt._jit.jitted import jit
 from offload_opt._optimizer.on_host import on_host
 from offload_opt._optimizer.summing import sum_gradients
@@ -10,13 +11,16 @@ from offload_opt._tools import parity as _parity
 from offload_opt._tools.audit import audit
 from offload_opt._tools.explain import explain
 from offload_opt._tools.planner.plan import plan
+from offload_opt._update_first import UpdateFirst
 
 _gate.set_check(lambda: _parity.pass_is_sound())
 
 __all__ = [
     "OffloadedTransformation",
+    "UpdateFirst",
     "abstract_state",
     "audit",
+    "chunked",
     "explain",
     "jit",
     "offload",

@@ -12,6 +12,7 @@ import functools
 import itertools
 import sys
 import types
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -27,13 +28,18 @@ from offload_opt._jit.arguments import Arguments, Call, Choice, broadcast_shardi
 from offload_opt._state import known
 
 
-def jit(fun: Callable[..., object] | None = None, /, **options: Any) -> Any:
+def jit(
+    fun: Callable[..., object] | None = None, /, *, activations: str = "device", **options: Any
+) -> Any:
     """`jax.jit`, with the same options, for steps that donate offloaded state.
 
     Any arguments may be donated, and results may come in any order: host state is updated in
     place. A donated array that no result can replace is left alive. On one GPU it also turns on
     the scheduler that runs host calls beside device work. It compiles each update together with
     the rest of the step, which plain `jax.jit` does not allow.
+
+    With `activations="host"`, what the step's forward pass saves for its backward pass waits in
+    host memory, and comes back a layer ahead. The results are the same.
 
     Example:
       >>> tx, params = offload_opt.offload(optax.adam(1e-3)), jnp.ones((256, 256))
@@ -45,9 +51,11 @@ def jit(fun: Callable[..., object] | None = None, /, **options: Any) -> Any:
     Raises:
       ValueError: when called with donated state that is on the device. Nothing is donated.
     """
+    if activations not in ("device", "host"):
+        raise ValueError(f'Unknown activations={activations!r}. Use "device" or "host".')
     if fun is None:
-        return functools.partial(jit, **options)
-    return Jitted(fun, options)
+        return functools.partial(jit, activations=activations, **options)
+    return Jitted(fun, options | {"activations": activations})
 
 
 class Jitted:
@@ -55,10 +63,11 @@ class Jitted:
         self, fun: Callable[..., object], options: dict[str, Any], *, is_check: bool = False
     ) -> None:
         """`is_check` is for the steps with which the XLA pass is checked before its first use."""
-        jax.jit(fun, **options)  # Checks the options, in JAX's words.
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._given, self._is_check = fun, options, is_check
         options = dict(options)
+        self._parks_activations = options.pop("activations", None) == "host"
+        jax.jit(fun, **options)  # Checks the options, in JAX's words.
         self._static = Choice.of(
             fun, options.pop("static_argnums", None), options.pop("static_argnames", None)
         )
@@ -166,11 +175,20 @@ class Jitted:
         traced = inner.trace(*leaves)
         donated = [] if nested else [i for i, flag in enumerate(arguments.donated) if flag]
         run = inner
-        offloads = not nested and whole_step.has_host_work(traced.jaxpr)  # pyright: ignore[reportArgumentType]
+        has_host_work = self._parks_activations or whole_step.has_host_work(traced.jaxpr)  # pyright: ignore[reportArgumentType]
+        offloads = has_host_work and not nested
         if offloads:
             names = {index: arguments.names[index] for index in donated}
             guards.check(traced.jaxpr, shardings, names.get)  # pyright: ignore[reportArgumentType]
-            run = _whole_step(traced, shardings, self._is_check) or inner
+            options = {"is_check": self._is_check, "parks_activations": self._parks_activations}
+            run = _whole_step(traced, shardings, options) or inner
+        if self._parks_activations and run is inner:
+            warnings.warn(
+                f'activations="host" has no effect on {flat_fun.__name__}, so they stay on the '
+                "device. Set it on the outermost jit, around the gradient, and in a step that "
+                "changes no jax.Ref.",
+                stacklevel=4,
+            )
 
         results, structure = jax.tree.flatten_with_path(traced.out_info)
         out_shardings = broadcast_shardings(self._out_shardings, traced.out_info, "out_shardings")
@@ -221,7 +239,7 @@ class Jitted:
 
 
 def _whole_step(
-    traced: jax.stages.Traced, shardings: list[Sharding | None], is_check: bool
+    traced: jax.stages.Traced, shardings: list[Sharding | None], options: dict[str, bool]
 ) -> Callable[..., list[Array]] | None:
     """The step as one equation, which is compiled with its updates when it is lowered."""
     if not _compat.is_plain(_compat.open_jaxpr(traced.jaxpr)[0]):
@@ -231,7 +249,7 @@ def _whole_step(
 
     def run(*flat: Array) -> list[Array]:
         operands = [*constants, *itertools.compress(flat, used)]
-        return whole_step.bind(jaxpr, operands, known_shardings, is_check=is_check)
+        return whole_step.bind(jaxpr, operands, known_shardings, **options)
 
     return run
 

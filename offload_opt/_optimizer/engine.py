@@ -13,9 +13,9 @@ from jax.sharding import Sharding
 from offload_opt import _compat
 from offload_opt._backends import hints
 from offload_opt._compiler.ir.graph import Value
-from offload_opt._compiler.ir.update import Facts, Sum
+from offload_opt._compiler.ir.update import Facts, Sum, Update
 from offload_opt._flat import REAL_NUMBERS, Flat, PyTree
-from offload_opt._optimizer import compact, masters, staging, wrappers
+from offload_opt._optimizer import compact, masters, pending, staging, wrappers
 from offload_opt._optimizer.initial import initial_state
 from offload_opt._optimizer.masters import add_update
 from offload_opt._optimizer.staging import Traced
@@ -78,6 +78,25 @@ class Engine:
             raise TypeError("apply needs the parameters: apply(grads, state, params).")
         return self._run(True, grads, state, params, extra)
 
+    def set_aside(
+        self, grads: PyTree, state: PyTree, params: PyTree, **extra: object
+    ) -> pending.Pending:
+        """The part of `apply` that needs only the gradients. It runs under `jit`."""
+        args = Flat.of(grads), Flat.of(state), Flat.of(params, ()), Flat.of(extra, ())
+        traced, update = self._update_for(True, *args)
+        return pending.set_aside(update, traced.inputs[_GRADS].arrays, args[_GRADS])
+
+    def apply_pending(
+        self, waiting: pending.Pending, state: PyTree, params: PyTree, **extra: object
+    ) -> tuple[PyTree, PyTree]:
+        """The rest of it."""
+        args = Flat.of(waiting.grads), Flat.of(state), Flat.of(params, ()), Flat.of(extra, ())
+        traced, update = self._update_for(True, *args)
+        given = zip(traced.inputs[_GRADS].arrays, args[_GRADS].arrays, strict=True)
+        rest = pending.resumed(update, {value for value, x in given if hints.is_on_host(x)})
+        new_params, new_state = traced.run(rest, args, waiting.reductions)
+        return new_params.tree(), new_state.tree()
+
     def _run(
         self, applying: bool, grads: PyTree, state: PyTree, params: PyTree, extra: PyTree
     ) -> PyTree:
@@ -116,9 +135,13 @@ class Engine:
         )
         return on_host, overrides, compare("params", params) + compare("grads", grads)
 
-    def _stage(
+    def _stage(self, applying: bool, *args: Flat) -> list[Flat]:
+        traced, update = self._update_for(applying, *args)
+        return traced.run(update, args)
+
+    def _update_for(
         self, applying: bool, grads: Flat, state: Flat, params: Flat, extra: Flat
-    ) -> list[Flat]:
+    ) -> tuple[Traced, Update]:
         on_host, overrides, pairs = self._locate_state(grads, state, params)
         traced = self._trace(applying, overrides, grads, state, params, extra)
         was_on_host = dict(zip(state.paths, on_host, strict=True))
@@ -142,7 +165,7 @@ class Engine:
             sums={} if applying else self._sums(traced, params),
             check_shardings=functools.partial(_check_shardings, pairs, traced.inputs),
         )
-        return traced.run(update, (grads, state, params, extra))
+        return traced, update
 
     def _sums(self, traced: Traced, params: Flat) -> dict[Value, Sum]:
         """What the caller of `update` will compute next."""

@@ -111,12 +111,13 @@ class Traced:
                         replaces[value] = old[path]
         return Update(self.graph, ports, strategy, replaces=replaces, sharded_like=like)
 
-    def run(self, update: Update, args: Sequence[Flat]) -> list[Flat]:
-        """Stages a marker for `update`."""
+    def run(self, update: Update, args: Sequence[Flat], more: Sequence[Array] = ()) -> list[Flat]:
+        """Stages a marker for `update`. One with another graph may take `more` operands."""
         values = (value for flat in self.inputs for value in flat.arrays)
         given = zip(values, (x for flat in args for x in flat.arrays), strict=True)
         operands = [*self.constants, *(x for value, x in given if value in self.read)]
-        return _deal(self.outputs, marker.bind(update, self.jaxpr, operands))
+        jaxpr = self.jaxpr if update.graph is self.graph else None
+        return _deal(self.outputs, marker.bind(update, jaxpr, [*operands, *more]))
 
 
 def weights_in(update: Traced, init: Traced | None) -> set[Value]:

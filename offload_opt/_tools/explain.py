@@ -170,7 +170,8 @@ def program_of(traced: Jaxpr, backend: Backend) -> Program:
     """From the jaxpr of either `jit`. Under JAX's, each update is compiled alone."""
     jaxpr = _compat.open_jaxpr(traced)[0]
     if whole := next((eqn for eqn in jaxpr.eqns if eqn.primitive is whole_step.step_p), None):
-        return whole_step.compile_step(whole.params["jaxpr"], whole.params["shardings"], backend)
+        step, shardings, parks = map(whole.params.get, ("jaxpr", "shardings", "parks_activations"))
+        return whole_step.compile_step(step, shardings, backend, parks_activations=parks)  # pyright: ignore
     return whole_step.compile_step(traced, [None] * len(jaxpr.invars), backend, whole=False)
 
 

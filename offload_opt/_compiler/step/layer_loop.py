@@ -1,273 +1,143 @@
-"""Stages a backward scan together with the updates of its layers.
+"""The two loops that replace a scan. Each is a function from its `inputs` to its `outputs`.
 
-Each turn has the three stages of `tracing.loops`. It fetches the next layer's weights if they are
-on the host, computes this layer's gradients, and updates the layer of the turn before.
+A turn has the stages of `tracing.loops`:
+
+                    ahead, for the next layer     now           behind, for the last one
+    BackwardLoop    fetch it                      the scan's    update it
+    ForwardLoop     fetch it, or update it        own body      send off what it saved
 """
 
-import dataclasses
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import jax
-
-from offload_opt._backends import hints
-from offload_opt._compat import DEVICE, HOST, Array
-from offload_opt._compiler.analysis import buffers, sharding, slicing
-from offload_opt._compiler.ir.graph import Node, Value
+from offload_opt._compat import Array
+from offload_opt._compiler.analysis import rules, slicing
+from offload_opt._compiler.ir.graph import Graph, Node, Value, derived, readers
 from offload_opt._compiler.ir.update import Slab
-from offload_opt._compiler.step.flat_step import FlatStep
-from offload_opt._compiler.step.layer_fetch import Reader
-from offload_opt._compiler.step.layers import Layers
-from offload_opt._compiler.tracing import control_flow, extract, link, loops, replay
-
-Arrays = dict[Value, Array]
-Read = tuple[Value, int | None]
-"""An operand, and the axis along which it is cut. None if it is taken whole."""
+from offload_opt._compiler.step.layer_work import LayerWork, Progress
+from offload_opt._compiler.step.reader import Reader
+from offload_opt._compiler.tracing import control_flow, link, loops
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Carry:
+def _operands(reader: Reader, work: LayerWork | None) -> list[Value]:
+    found = dict.fromkeys([*reader.inputs, *(work.inputs if work else ())])
+    return [value for value in found if not value.literal]
+
+
+class BackwardLoop:
+    """A scan, with the work on its stacked results."""
+
+    def __init__(self, reader: Reader, work: LayerWork) -> None:
+        self.reader, self.work, self.inputs = reader, work, _operands(reader, work)
+        self.outputs = [*reader.scan.outputs[: len(reader.carried)], *work.outputs]
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        reader, work, given = self.reader, self.work, dict(zip(self.inputs, arrays, strict=True))
+
+        def fetch(carry: tuple, index: Array) -> tuple[tuple, list[Array]]:
+            done, fetched = work.fetch(carry[1], index)
+            return (carry[0], done), fetched
+
+        def compute(carry: tuple, fetched: list[Array], index: Array) -> tuple[tuple, list[Array]]:
+            users, results = reader.run(work.for_the_scan(carry[1]), carry[0], fetched, index)
+            done, pending = work.collect(carry[1], results, index)
+            return (users, done), pending
+
+        def update(carry: tuple, pending: list[Array], index: Array) -> tuple:
+            return carry[0], work.run(carry[1], pending, index)[0]
+
+        done = work.start(given)
+        start = reader.start(given), done
+        users, done = loops.pipelined(
+            reader.count, start, compute, fetch=fetch, send=update, reverse=reader.reverse
+        )
+        return [*users, *work.results(done)]
+
+
+def parks_of(graph: Graph, scan: Node) -> dict[Value, Node]:
+    """The scan's stacked results that only go to host memory, and the node that sends each."""
+    read_by, found = readers(graph), {}
+    for stack in control_flow.stacked_results(scan):
+        nodes = read_by.get(stack, ())
+        if len(nodes) == 1 and link.is_parking(nodes[0]) and stack not in graph.outputs:
+            found[stack] = nodes[0]
+    return found
+
+
+class _Carry(NamedTuple):
     users: list[Array]
     """The scan's own carry."""
     stacks: list[Array]
-    """What is written a layer at a time."""
-    totals: list[Array]
-    """Reductions over the layers so far."""
+    done: Progress
 
 
-@dataclasses.dataclass
-class _Layer:
-    """What the update of one layer works on."""
-
-    index: Array
-    slabs: Arrays
-    """This layer's part of each value that the loop has made."""
-    wholes: Arrays
-    """The loop's operands, with the layers that are yet to come as they were."""
-    stacks: Arrays
-
-
-class LayerLoop:
-    """A function from the arrays of `inputs` to those of `outputs`."""
+class ForwardLoop:
+    """A scan whose stacked results stay as they are, on the device or in host memory."""
 
     def __init__(
-        self, flat: FlatStep, layers: Layers, wanted: Collection[Value], reader: Reader
+        self, reader: Reader, parks: dict[Value, Node], work: LayerWork | None = None
     ) -> None:
-        """`wanted` is what is read after the loop."""
-        self.flat, self.reader, self.count = flat, reader, reader.count
-        self.cuts, self.parked = layers.cuts, layers.parked
-        self.gradients = control_flow.stacked_results(layers.scan)
-
-        self.axes: dict[Value, int | None] = dict.fromkeys(self.gradients, 0)
-        """The layer axis of all that the loop makes. None for a reduction over the layers."""
-        self.axes.update((node.outputs[0], cut.output) for node, cut in self.cuts.items())
-        self.reads = self._reads(list(self.cuts))
-        self.pending = [v for v in self.gradients if (v, 0) in self.reads or v in self.parked]
-        """The gradients that wait one turn for their update."""
-
-        # Work that does not need the scan also stays outside, for any reader after the loop.
-        only_here = [*self.gradients, *(x.outputs[0] for x in self.cuts if x in layers.sunk)]
-        self.stacks = {v: at for v in only_here if v in wanted and (at := self.axes[v]) is not None}
-        self.totals = [x for x in self.cuts if self._is_total(x) and x.outputs[0] in wanted]
-        self.buffers = self._choose_buffers(wanted)
-        """For each stack, the array that it replaces layer by layer."""
-        self.state_of = self._state_of_parked_gradients()
-
-        operands = [value for value, axis in self.reads if not self._is_made(value, axis)]
-        inputs = dict.fromkeys([*reader.inputs, *operands, *self.state_of.values()])
-        self.inputs = [value for value in inputs if not value.literal]
-        carried = layers.scan.outputs[: len(reader.carried)]
-        self.outputs = [*carried, *self.stacks, *(node.outputs[0] for node in self.totals)]
-        self.given: Arrays = {}
-
-    def _reads(self, nodes: Sequence[Node]) -> list[Read]:
-        pairs = (zip(node.inputs, self.cuts[node].inputs, strict=True) for node in nodes)
-        return list(dict.fromkeys(read for reads in pairs for read in reads))
-
-    def _is_made(self, value: Value, axis: int | None) -> bool:
-        return axis is not None and self.axes.get(value) == axis
-
-    def _is_total(self, node: Node) -> bool:
-        return self.cuts[node].output is None
-
-    def _choose_buffers(self, wanted: Collection[Value]) -> dict[Value, Value | None]:
-        def suits(stack: Value, old: Value) -> bool:
-            # A reader of any other part of `old` would see layers that are replaced already.
-            ways = {axis for value, axis in self.reads if value is old} | self.reader.axes_of(old)
-            is_spent = old not in wanted and old not in self.axes and old.constant is None
-            return is_spent and ways == {self.stacks[stack]} and stack not in self.parked
-
-        return buffers.to_overwrite(list(self.cuts), list(self.stacks), suits)
-
-    def _state_of_parked_gradients(self) -> dict[Value, Value]:
-        hidden = [v for v in self.stacks if v in self.parked and hints.has_hidden_sharding(v.aval)]
-        stored = [value for value in self.flat.graph.inputs if value.host_typed]
-        return sharding.state_of_same_leaf(self.flat.graph.nodes, stored, hidden) if hidden else {}
+        """`work` renews some of the scan's operands."""
+        self.reader, self.work, self.parks = reader, work, parks
+        self.stacks = control_flow.stacked_results(reader.scan)
+        self.ends = [parks[v].outputs[0] if v in parks else v for v in self.stacks]
+        """Each stack, in the memory where it ends up."""
+        # With a last stage, the first runs once too often. That suits a fetch, but no update.
+        self.late = [] if work else [v for v in _made_by_work(reader.scan) if v in parks]
+        """The stacks whose layers leave a turn later, so that work is left to hide the copies."""
+        self.inputs = _operands(reader, work)
+        carried = reader.scan.outputs[: len(reader.carried)]
+        self.outputs = [*carried, *self.ends, *(work.outputs if work else ())]
+        self.given: dict[Value, Array] = {}
 
     def __call__(self, *arrays: Array) -> list[Array]:
         self.given = dict(zip(self.inputs, arrays, strict=True))
-        stacks = [self.given[old] if old else self._blank(new) for new, old in self.buffers.items()]
-        start = _Carry(
-            self.reader.start(self.given), stacks, list(map(slicing.no_parts, self.totals))
-        )
-        carry = loops.pipelined(
-            self.count,
-            start,
-            self._backward,
-            fetch=self._fetch,
-            send=self._update,
+        blanks = [slicing.blank(value.aval) for value in self.ends]
+        done = self.work.start(self.given) if self.work else Progress([], [])
+        end = loops.pipelined(
+            self.reader.count,
+            _Carry(self.reader.start(self.given), blanks, done),
+            self._compute,
+            fetch=self._bring if self.reader.ahead else None,
+            send=self._send if self.late else None,
             reverse=self.reader.reverse,
         )
-        pairs = zip(carry.totals, self.totals, strict=True)
-        totals = [total.astype(node.outputs[0].aval.dtype) for total, node in pairs]
-        return [*carry.users, *map(self._with_its_sharding, self.stacks, carry.stacks), *totals]
+        return [*end.users, *end.stacks, *(self.work.results(end.done) if self.work else ())]
 
-    def _blank(self, value: Value) -> Array:
-        space = HOST if value.host_typed or value in self.parked else DEVICE
-        return self._with_its_sharding(value, slicing.blank(value.aval.update(memory_space=space)))
+    def _bring(self, carry: _Carry, index: Array) -> tuple[_Carry, list[Array]]:
+        if self.work is None:
+            return carry, self.reader.fetch(self.given, index)
+        done, fetched = self.work.fetch(carry.done, index)
+        renewed = [x.whole for x in self.reader.ahead.values() if x.whole in self.work.axes]
+        done, slabs = self.work.run(done, [], index, renewed)
+        return carry._replace(done=done), self.reader.with_renewed(fetched, slabs)
 
-    def _slab(self, value: Value, axis: int) -> Slab:
-        """It has the sharding of `value`, or of the array that `value` must be sharded like."""
-        like = self.state_of.get(value) or self.flat.like.get(value, value)
-        shard = self.flat.facts.shards.get(like) if like.shape == value.shape else None
-        return Slab(Value(value.aval), axis, self.count, shard.spec if shard else None)
+    def _compute(self, carry: _Carry, ahead: Any, index: Array) -> tuple[_Carry, list[Array]]:
+        given = self.work.for_the_scan(carry.done) if self.work else self.given
+        users, results = self.reader.run(given, carry.users, ahead, index)
+        slabs = dict(zip(self.stacks, results, strict=True))
+        late = [slabs.pop(value) for value in self.late]
+        return self._written(carry._replace(users=users), slabs, index), late
 
-    def _with_its_sharding(self, value: Value, x: Array) -> Array:
-        """`x` is all or a layer of a stack. A loop's carry would otherwise be divided anew."""
-        if value in self.state_of:
-            return hints.shard_like(x, self.given[self.state_of[value]])
-        spec = self._slab(value, self.stacks[value]).spec
-        return x if hints.is_on_host(x) else hints.shard_exactly(x, spec)
+    def _send(self, carry: _Carry, late: Sequence[Array], index: Array) -> _Carry:
+        return self._written(carry, dict(zip(self.late, late, strict=True)), index)
 
-    def _wholes(self, carry: _Carry) -> Arrays:
-        """An array that is being replaced still has its old values in the layers yet to come."""
-        pairs = zip(self.buffers.values(), carry.stacks, strict=True)
-        return self.given | {old: stack for old, stack in pairs if old}
-
-    def _fetch(self, carry: _Carry, index: Array) -> tuple[_Carry, list[Array]]:
-        fetched, stacks = self.reader.fetch(self._wholes(carry), index), []
-        for old, stack in zip(self.buffers.values(), carry.stacks, strict=True):
-            # Unless a write to host weights waits for each read of them, XLA copies them all.
-            pairs = zip(self.reader.fetched_stacks, fetched, strict=True)
-            reads = [layer for stored, layer in pairs if stored is old]
-            stacks.append(hints.after([stack], reads)[0] if reads else stack)
-        return dataclasses.replace(carry, stacks=stacks), fetched
-
-    def _backward(
-        self, carry: _Carry, fetched: list[Array], index: Array
-    ) -> tuple[_Carry, list[Array]]:
-        """The user's own body, for one layer."""
-        wholes = self._wholes(carry)
-        for old in filter(None, self.buffers.values()):
-            # Without a barrier XLA fuses this read with the update's, and so waits for the host.
-            if old in self.reader.device_stacks:
-                (wholes[old],) = hints.opaque(wholes[old])
-        users, results = self.reader.run(wholes, carry.users, fetched, index)
-        gradients = dict(zip(self.gradients, results, strict=True))
+    def _written(self, carry: _Carry, slabs: dict[Value, Array], index: Array) -> _Carry:
         stacks = dict(zip(self.stacks, carry.stacks, strict=True))
-        for value in self.gradients:
-            if value in stacks and value not in self.parked:
-                stacks[value] = slicing.write(stacks[value], gradients[value], index, 0)
-        pending = [gradients[value] for value in self.pending]
-        return _Carry(users, list(stacks.values()), carry.totals), pending
-
-    def _update(self, carry: _Carry, gradients: Sequence[Array], index: Array) -> _Carry:
-        """The updates, and any other work on the gradients, for one layer."""
-        markers = {self.flat.owner[node] for node in self.cuts if node in self.flat.owner}
-        if any(marker.as_update().strategy.mode != "stream" for marker in markers):
-            # In a buffer of its own, or the next gradient would wait for the host to read this.
-            gradients = [hints.opaque(hints.distinct(x))[0] for x in gradients]
-        slabs = dict(zip(self.pending, gradients, strict=True))
-        stacks = dict(zip(self.stacks, carry.stacks, strict=True))
-        layer = _Layer(index, slabs, self._wholes(carry), stacks)
-
-        # An update writes its own state. The loop writes the other stacks, once all has run.
-        unwritten = [v for v in self.stacks if v not in self.gradients or v in self.parked]
-        needed_last = {x.outputs[0] for x in self.totals} | {
-            v for v in unwritten if not v.host_typed
-        }
-        runs = list(self.flat.runs(list(self.cuts)))
-        for at, (marker, nodes) in enumerate(runs):
-            if marker is None:
-                self._run(nodes, layer)
-                continue
-            read_later = {v for _, rest in runs[at + 1 :] for node in rest for v in node.inputs}
-            written = self._call(marker, nodes, read_later | needed_last, layer)
-            unwritten = [value for value in unwritten if value not in written]
-        for value in unwritten:
-            stacks[value] = self._written(value, layer)
-        parts = [slabs[node.outputs[0]] for node in self.totals]
-        totals = list(map(slicing.combine, self.totals, carry.totals, parts))
-        return _Carry(carry.users, list(stacks.values()), totals)
-
-    def _written(self, value: Value, layer: _Layer) -> Array:
-        x, stack, axis = layer.slabs[value], layer.stacks[value], self.stacks[value]
-        if value not in self.parked:
-            return slicing.write(stack, self._with_its_sharding(value, x), layer.index, axis)
-        stack = self._with_its_sharding(value, stack)
-        return link.park_slab(x, stack, layer.index, self._slab(value, axis))
-
-    def _operand(self, value: Value, axis: int | None, layer: _Layer) -> Array:
-        if axis is None:
-            return replay.read(layer.wholes, value)
-        if self._is_made(value, axis):
-            return layer.slabs[value]
-        return slicing.read(layer.wholes[value], layer.index, axis, self.count)
-
-    def _run(self, nodes: Sequence[Node], layer: _Layer) -> None:
-        """Stages the step's own work, such as a logged norm, for one layer."""
-        for node in nodes:
-            cut = self.cuts[node]
-            operands = [
-                self._operand(*read, layer) for read in zip(node.inputs, cut.inputs, strict=True)
-            ]
-            layer.slabs[node.outputs[0]] = slicing.run(node, cut, operands, layer.index, self.count)
-
-    def _call(
-        self, marker: Node, nodes: Sequence[Node], wanted: set[Value], layer: _Layer
-    ) -> list[Value]:
-        """Stages a marker for one layer of `nodes`. Returns the stacks that it has written."""
-        made = [node.outputs[0] for node in nodes]
-        written = [value for value in made if value.host_typed and value in self.stacks]
-        returned = [value for value in made if value in wanted]
-        targets = [(self.buffers[value] or value, self.stacks[value]) for value in written]
-        reads = [
-            (value, axis)
-            for value, axis in dict.fromkeys([*self._reads(nodes), *targets])
-            if (value, axis) in targets
-            or not (value.literal or (value in made and self._is_made(value, axis)))
-        ]
-
-        operands, arrays = list[extract.Operand](), list[Array]()
-        for value, axis in reads:
-            part = slicing.sliced(value, axis, self.count)
-            if axis is not None and value.host_typed and value not in layer.slabs:
-                # State arrives whole, and the update cuts it on whichever side it runs.
-                operands.append(extract.Operand(value, part, self._slab(value, axis), True))
-                arrays.append(layer.stacks[value] if value in written else layer.wholes[value])
+        for value, x in slabs.items():
+            if value in self.parks:
+                slab = Slab(value.twin(), 0, self.reader.count)
+                stacks[value] = link.park_slab(x, stacks[value], index, slab)
             else:
-                operands.append(extract.Operand(value, part))
-                arrays.append(self._operand(value, axis, layer))
+                stacks[value] = slicing.write(stacks[value], x, index, 0)
+        return carry._replace(stacks=list(stacks.values()))
 
-        def update_a_layer(index: Array, *parts: Array) -> list[Array]:
-            known = dict(zip(reads, parts, strict=True))
-            for node in nodes:
-                cut = self.cuts[node]
-                pairs = zip(node.inputs, cut.inputs, strict=True)
-                given: list[Any] = [known.get(read, read[0].constant) for read in pairs]
-                known[node.outputs[0], cut.output] = slicing.run(
-                    node, cut, given, index, self.count
-                )
-            return [known[value, self.axes[value]] for value in written + returned]
 
-        on_host = [True] * len(written) + [False] * len(returned)
-        writes = dict(enumerate(map(reads.index, targets)))
-        strategy = marker.as_update().strategy
-        update = extract.of_turn(
-            update_a_layer, operands, on_host, writes, strategy, self.flat.facts
-        )
-        results = replay.bind(dataclasses.replace(marker, update=update), [layer.index, *arrays])
-        layer.stacks.update(zip(written, results, strict=False))
-        layer.slabs.update(zip(returned, results[len(written) :], strict=True))
-        return written
+def _made_by_work(scan: Node) -> list[Value]:
+    """Its stacked results, without those that exist when a turn begins, as a layer's input does."""
+    (body,) = scan.bodies
+    work = (x for x in body.nodes if not (rules.is_view(x) or rules.is_elementwise(x)))
+    made = derived(body.nodes, [value for node in work for value in node.outputs])
+    pairs = list(zip(scan.outputs, body.outputs, strict=True))
+    stacks = control_flow.stacked_results(scan)
+    return [result for result, inner in pairs if result in stacks and inner in made]

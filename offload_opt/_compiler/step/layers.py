@@ -29,10 +29,12 @@ _TAKING_APART = ("slice", "split", "squeeze", "unstack")
 @dataclasses.dataclass(frozen=True)
 class Layers:
     scan: Node
+    gradients: list[Value]
+    """The scan's stacked results, if the work is on those."""
     cuts: dict[Node, Cut]
     """The nodes that run in the loop, in order. Some cheap ones also stay outside it."""
     sunk: set[Node]
-    """Those of them that depend on the scan, and so run only there."""
+    """The nodes that run only there, such as those that depend on the scan."""
     parked: set[Value]
     """What the loop leaves in host memory for later work."""
     obstacles: list[Obstacle]
@@ -111,13 +113,14 @@ class _Finder:
                     dataclasses.replace(obstacle, parked=is_chosen and bool(leaf.parked))
                 )
         if not any(leaf.uses_the_host for leaf in chosen):
-            return Layers(self.scan, {}, set(), set(), obstacles)
+            return Layers(self.scan, self.gradients, {}, set(), set(), obstacles)
         cuts, parked = dict[Node, Cut](), set[Value]()
         for leaf in chosen:
             cuts |= leaf.helpers | {node: self.cuts[node] for node in leaf.nodes}
             parked |= leaf.parked
         ordered = {node: cuts[node] for node in self.nodes if node in cuts}
-        return Layers(self.scan, ordered, ordered.keys() & self.cuts.keys(), parked, obstacles)
+        sunk = ordered.keys() & self.cuts.keys()
+        return Layers(self.scan, self.gradients, ordered, sunk, parked, obstacles)
 
     def _leaves(self) -> Iterator[_Leaf]:
         """Joins the gradients with the nodes on them that finish something."""

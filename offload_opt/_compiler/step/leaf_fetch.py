@@ -17,14 +17,15 @@ from collections.abc import Collection, Container
 from offload_opt._compat import Array
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Graph, Node, Value
-from offload_opt._compiler.step.layer_fetch import fetched_from
+from offload_opt._compiler.step.reader import fetched_from
 from offload_opt._compiler.tracing import link, trace
 
 _LEAVES_AHEAD = 2
 """About this many typical leaves are on their way ahead of their readers, and as many are kept."""
 
 
-def near_readers(graph: Graph, stored: Container[Value]) -> Graph:
+def near_readers(graph: Graph, stored: Container[Value], *, begins: Value | None = None) -> Graph:
+    """`begins` is given for saved activations. None of them is fetched before it exists."""
     origin: dict[Value, Value] = {}
     """For a fetched leaf, and each cast or view of one, the array on the host."""
     views: dict[Value, Node] = {}
@@ -36,7 +37,7 @@ def near_readers(graph: Graph, stored: Container[Value]) -> Graph:
     origin = {value: source for value, source in origin.items() if source in weights}
     if not origin:
         return graph
-    fetcher = _Fetcher(_LEAVES_AHEAD * _typical_bytes(weights))
+    fetcher = _Fetcher(room_for(weights), begins)
 
     def near(value: Value) -> Value:
         if value not in origin:
@@ -53,6 +54,11 @@ def near_readers(graph: Graph, stored: Container[Value]) -> Graph:
         else:
             fetcher.add_reader(node.rewired(list(map(near, node.inputs))))
     return trace.without_dead_code(Graph(graph.inputs, fetcher.nodes, graph.outputs))
+
+
+def room_for(leaves: Collection[Value]) -> int:
+    """The bytes of them that may be on their way across the link."""
+    return _LEAVES_AHEAD * _typical_bytes(leaves)
 
 
 def _typical_bytes(weights: Collection[Value]) -> int:
@@ -76,12 +82,15 @@ def _in_the_model(graph: Graph) -> set[Value]:
 class _Fetcher:
     """The nodes so far, and the leaves that were fetched last."""
 
-    def __init__(self, room: float) -> None:
+    def __init__(self, room: int, begins: Value | None) -> None:
         self.room, self.nodes, self.bytes = room, list[Node](), 0
         self.copies: dict[Value, tuple[int, Value]] = {}
         """Each with the bytes that had been fetched by then."""
         self.marks: collections.deque[tuple[int, Value]] = collections.deque()
         """A result of each earlier reader, likewise."""
+        self.are_activations = begins is not None
+        if begins:
+            self.marks.append((-room, begins))
 
     def fetch(self, stored: Value) -> Value:
         if stored in self.copies and self.bytes - self.copies[stored][0] <= self.room:
@@ -90,7 +99,7 @@ class _Fetcher:
             self.marks.popleft()
         is_due = self.marks and self.bytes - self.marks[0][0] >= self.room
         earlier = [self.marks[0][1]] if is_due else []
-        (copy,) = trace.splice(_fetch, [stored, *earlier], self.nodes)
+        (copy,) = trace.splice(self._fetch, [stored, *earlier], self.nodes)
         self.bytes += stored.nbytes
         self.copies[stored] = self.bytes, copy
         return copy
@@ -100,6 +109,5 @@ class _Fetcher:
         if arrays := [value for value in node.outputs if value.shape and not value.host_typed]:
             self.marks.append((self.bytes, arrays[0]))
 
-
-def _fetch(stored: Array, *earlier: Array) -> list[Array]:
-    return [link.fetch(stored, after=earlier)]
+    def _fetch(self, stored: Array, *earlier: Array) -> list[Array]:
+        return [link.fetch(stored, after=earlier, overlapped=self.are_activations)]

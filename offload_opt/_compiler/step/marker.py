@@ -39,8 +39,8 @@ class Batch:
     spmd_name: Hashable
 
 
-def bind(update: Update, jaxpr: Jaxpr, operands: Sequence[Array]) -> list[Array]:
-    """Stages `update`, whose graph was read from `jaxpr`."""
+def bind(update: Update, jaxpr: Jaxpr | None, operands: Sequence[Array]) -> list[Array]:
+    """Stages `update`. `vmap` needs the `jaxpr` that its graph was read from."""
     values, nodes, arrays = readiness.history(operands)
     update, extra = with_readiness(update, readiness.of(values, nodes))
     x64 = jax.config.values["jax_enable_x64"]

@@ -8,7 +8,7 @@ from offload_opt import _lines
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Graph, Node, Value
 from offload_opt._compiler.ir.program import Obstacle
-from offload_opt._compiler.step.layer_fetch import fetched_from
+from offload_opt._compiler.step.reader import fetched_from
 from offload_opt._compiler.tracing import control_flow
 from offload_opt._units import format_bytes, printable
 

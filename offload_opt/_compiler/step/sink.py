@@ -6,34 +6,31 @@ w1 m1* = update g m* w           ->          g = backward w[i]
 """
 
 import dataclasses
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator
 
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Graph, Node, Value, ancestors, derived
 from offload_opt._compiler.ir.program import Obstacle
-from offload_opt._compiler.ir.update import Facts, Shard
-from offload_opt._compiler.step import flat_step, layer_loop, layers
+from offload_opt._compiler.ir.update import Facts
+from offload_opt._compiler.step import flat_step, layers
 from offload_opt._compiler.step.flat_step import FlatStep
-from offload_opt._compiler.step.layer_fetch import Reader
+from offload_opt._compiler.step.layer_loop import BackwardLoop, ForwardLoop
+from offload_opt._compiler.step.layer_work import LayerWork
 from offload_opt._compiler.step.layers import Layers
 from offload_opt._compiler.step.obstacles import SCAN_THE_STACK
+from offload_opt._compiler.step.reader import Reader
 from offload_opt._compiler.tracing import control_flow, trace
 
 
 def sink(
-    graph: Graph,
-    shards: Mapping[Value, Shard],
-    stored: Container[Value],
-    is_open: Callable[[Node], bool],
+    graph: Graph, facts: Facts, is_open: Callable[[Node], bool]
 ) -> tuple[Graph, list[Obstacle]]:
-    """Also returns why some gradients still exist whole. `is_open` tells the markers to look at.
-
-    `stored` are the step's arguments in host memory.
-    """
+    """Also returns why some gradients still exist whole. `is_open` tells the markers to look at."""
     obstacles: list[Obstacle] = []
     # A rewrite replaces nodes, so each scan is found again by its body.
     for body in [node.bodies[0] for node in graph.nodes if control_flow.is_long_scan(node)]:
-        scan = _scan_with(body, graph)
+        scan = scan_with(body, graph)
         if scan is None:
             continue
         late = derived(graph.nodes, scan.outputs)
@@ -43,11 +40,12 @@ def sink(
         markers = [x for x in markers if not direct.isdisjoint(x.inputs) and flat_step.can_open(x)]
         if not markers:
             continue
-        flat = flat_step.open_markers(graph, markers, shards)
-        found = layers.find(flat, _scan_with(body, flat.graph) or scan)
+        flat = flat_step.open_markers(graph, markers, facts.shards)
+        found = layers.find(flat, scan_with(body, flat.graph) or scan)
         obstacles += _asked_about(found.obstacles, markers)
         if found.cuts or found.parked:
-            graph = _with_loop(flat, found, Reader(flat.graph, found.scan, stored, shards))
+            reader = Reader(flat.graph, found.scan, facts)
+            graph, _ = with_loop(flat, found, reader, functools.partial(BackwardLoop, reader))
     return graph, obstacles
 
 
@@ -59,7 +57,7 @@ def _asked_about(obstacles: Iterable[Obstacle], markers: list[Node]) -> Iterator
         yield dataclasses.replace(obstacle, is_unwanted=is_unwanted)
 
 
-def _scan_with(body: Graph, graph: Graph) -> Node | None:
+def scan_with(body: Graph, graph: Graph) -> Node | None:
     return next((node for node in graph.nodes if body in node.bodies), None)
 
 
@@ -84,11 +82,17 @@ def _summed(scan: Node, graph: Graph, markers: list[Node]) -> Iterator[Obstacle]
             yield Obstacle(value, scan, "it is a sum over the turns of this loop", SCAN_THE_STACK)
 
 
-def _with_loop(flat: FlatStep, found: Layers, reader: Reader) -> Graph:
+def with_loop(
+    flat: FlatStep,
+    found: Layers,
+    reader: Reader,
+    make: Callable[[LayerWork], BackwardLoop | ForwardLoop],
+) -> tuple[Graph, dict[Value, Value]]:
+    """The step with a loop in place of the scan, and the new value for each of its results."""
     graph = flat.graph
-    before, after = _around_the_loop(flat, found)
+    before, after = _around_the_loop(flat, found, reader)
     read_later = {*graph.outputs, *(value for node in after for value in node.inputs)}
-    loop = layer_loop.LayerLoop(flat, found, read_later, reader)
+    loop = make(LayerWork(flat, found, read_later, reader))
     nodes = list(before)
     moved = dict(zip(loop.outputs, trace.splice(loop, loop.inputs, nodes), strict=True))
 
@@ -106,14 +110,16 @@ def _with_loop(flat: FlatStep, found: Layers, reader: Reader) -> Graph:
         facts=flat.facts | Facts(weights=weights, kept=parked),
         owner=owner,
     )
-    return trace.without_dead_code(flat_step.close_markers(rewritten, overlapped=set(before)))
+    closed = flat_step.close_markers(rewritten, overlapped=set(before))
+    return trace.without_dead_code(closed), moved
 
 
-def _around_the_loop(flat: FlatStep, found: Layers) -> tuple[list[Node], list[Node]]:
+def _around_the_loop(
+    flat: FlatStep, found: Layers, reader: Reader
+) -> tuple[list[Node], list[Node]]:
     """The nodes that run before the loop, and those that run after it."""
     graph, scan = flat.graph, found.scan
-    in_loop = (scan, *found.cuts)
-    operands = {value for node in in_loop for value in node.inputs}
+    operands = {*reader.inputs, *(value for node in found.cuts for value in node.inputs)}
     outside = [node for node in graph.nodes if node is not scan and node not in found.sunk]
     outside = trace.without_dead_code(Graph([], outside, [*graph.outputs, *operands])).nodes
     operands -= {value for node in found.cuts for value in node.outputs}
@@ -121,7 +127,8 @@ def _around_the_loop(flat: FlatStep, found: Layers) -> tuple[list[Node], list[No
     # Effects keep their order, so what follows a later one cannot move ahead of the loop.
     earlier_effects = [x for x in graph.nodes[: graph.nodes.index(scan)] if x.eqn.effects]
     later_effects = [x for x in outside if x.eqn.effects and x not in earlier_effects]
-    late = derived(graph.nodes, [v for node in (scan, *later_effects) for v in node.outputs])
+    in_loop = (scan, *found.sunk)
+    late = derived(graph.nodes, [v for node in (*in_loop, *later_effects) for v in node.outputs])
 
     # Whatever can be finished goes first, and frees its gradient.
     wanted = {*operands, *(value for node in earlier_effects for value in node.inputs)}

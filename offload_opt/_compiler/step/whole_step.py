@@ -1,7 +1,8 @@
 """Compiles a whole step: finds its updates, and fits each to the work around it."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +23,9 @@ from offload_opt._compiler.passes.pin import pin
 from offload_opt._compiler.passes.pipeline import compile_update
 from offload_opt._compiler.step import (
     absorb,
+    activations,
     adopt,
+    ahead,
     layer_fetch,
     leaf_fetch,
     marker,
@@ -40,16 +43,20 @@ step_p.multiple_results = True
 
 
 def bind(
-    jaxpr: Jaxpr, operands: Sequence[Array], shardings: Sequence[object], *, is_check: bool = False
+    jaxpr: Jaxpr,
+    operands: Sequence[Array],
+    shardings: Sequence[object],
+    *,
+    parks_activations: bool = False,
+    is_check: bool = False,
 ) -> list[Array]:
     """Stages a step as one equation. `shardings` has None where an operand's is not known.
 
     A step that `is_check` of the XLA pass gets the pass without waiting for that check.
     """
     x64 = jax.config.values["jax_enable_x64"]
-    return step_p.bind(
-        *operands, jaxpr=jaxpr, shardings=tuple(shardings), x64=x64, is_check=is_check
-    )
+    options = {"x64": x64, "parks_activations": parks_activations, "is_check": is_check}
+    return step_p.bind(*operands, jaxpr=jaxpr, shardings=tuple(shardings), **options)
 
 
 def has_host_work(jaxpr: Jaxpr) -> bool:
@@ -65,7 +72,12 @@ def _holds_host_work(eqn: JaxprEqn) -> bool:
 
 
 def compile_step(
-    jaxpr: Jaxpr, shardings: Sequence[Sharding | None], backend: Backend, *, whole: bool = True
+    jaxpr: Jaxpr,
+    shardings: Sequence[Sharding | None],
+    backend: Backend,
+    *,
+    whole: bool = True,
+    parks_activations: bool = False,
 ) -> Program:
     """Unless `whole`, each update stays as it was traced, as under plain `jax.jit`."""
     whole &= backend.rewrites_steps
@@ -74,24 +86,28 @@ def compile_step(
         if found is not None:
             shards[value] = Shard(found.shard_shape(value.shape), getattr(found, "spec", None))
     stored = {value for value in graph.inputs if value.host_typed}
-    return _compile(graph, Facts(shards, stored), backend, whole)
+    return _compile(graph, Facts(shards, stored), backend, whole, whole and parks_activations)
 
 
 def rewrite_step(
-    graph: Graph, shards: Shards, stored: Collection[Value] = ()
+    graph: Graph, facts: Facts, *, parks_activations: bool = False
 ) -> tuple[Graph, list[Obstacle]]:
-    """The rewrites that need to see beyond an update. `stored` are arguments on the host."""
+    """The rewrites that need to see beyond an update. `facts` are those of the arguments."""
     nodes = [_unranked(node) if _is_open(node) else node for node in graph.nodes]
     graph = trace.without_dead_code(Graph(graph.inputs, nodes, graph.outputs))
     graph = after_a_pass(absorb.absorb(graph, list(filter(_is_open, graph.nodes))))
     for node in list(filter(_is_open, graph.nodes)):
-        graph = adopt.adopt(graph, node, shards) if node in graph.nodes else graph
+        graph = adopt.adopt(graph, node, facts.shards) if node in graph.nodes else graph
     graph = merge_scans.merge(after_a_pass(graph))
-    graph, obstacles = sink.sink(after_a_pass(graph), shards, stored, _is_open)
-    graph = layer_fetch.into_scans(after_a_pass(graph), stored, shards)
-    if stored:
-        obstacles += whole_weights(graph, stored)
-        graph = leaf_fetch.near_readers(after_a_pass(graph), stored)
+    if parks_activations:
+        graph, stacks = activations.to_host(after_a_pass(graph))
+        facts |= Facts(on_host=stacks)
+    graph, facts = ahead.update_ahead(after_a_pass(graph), facts, _is_open)
+    graph, obstacles = sink.sink(after_a_pass(graph), facts, _is_open)
+    graph = layer_fetch.into_scans(after_a_pass(graph), facts)
+    if facts.on_host:
+        obstacles += whole_weights(graph, facts.on_host)
+        graph = leaf_fetch.near_readers(after_a_pass(graph), facts.on_host)
     return _in_sequence(after_a_pass(graph)), obstacles
 
 
@@ -123,11 +139,13 @@ def _in_sequence(graph: Graph) -> Graph:
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
-def _compile(graph: Graph, facts: Facts, backend: Backend, whole: bool) -> Program:
+def _compile(
+    graph: Graph, facts: Facts, backend: Backend, whole: bool, parks_activations: bool
+) -> Program:
     """For the step, or for a body of its control flow. `facts` are those of its inputs."""
     obstacles: list[Obstacle] = []
     if whole:
-        graph, obstacles = rewrite_step(graph, facts.shards, facts.on_host)
+        graph, obstacles = rewrite_step(graph, facts, parks_activations=parks_activations)
         # What a cond passes on is sure to keep its sharding only inside an update.
         facts |= Facts(sharding.known_shards(filter(_is_open, graph.nodes), facts.shards))
     written, slots = list[ops.Op](), dict[Value, Slot]()
@@ -136,18 +154,19 @@ def _compile(graph: Graph, facts: Facts, backend: Backend, whole: bool) -> Progr
         return [slots.setdefault(value, Slot(value, value.host_typed)) for value in values]
 
     for node in graph.nodes:
+        saves = parks_activations and any(map(activations.has_a_backward_pass, node.bodies))
         ends = slots_of(node.inputs), slots_of(node.outputs)
         if _is_open(node):
             program = compile_update(_as_called(node, facts.shards), backend)
             written.append(ops.Nested(*ends, node, [program]))
         elif node.eqn.primitive in (link.fetch_p, link.park_p):
             written += _crossing(node, *ends, backend)
-        elif node.bodies and _holds_host_work(node.eqn):
+        elif node.bodies and (saves or _holds_host_work(node.eqn)):
             bodies = []
             for body, operands in control_flow.bodies_with_operands(node):
                 pairs = zip(body.inputs, operands, strict=True)
                 inherited = facts.carried_over((x, v) for x, v in pairs if x.shape == v.shape)
-                bodies.append(_compile(body, inherited, backend, whole))
+                bodies.append(_compile(body, inherited, backend, whole, saves))
                 obstacles += bodies[-1].obstacles
             written.append(ops.Nested(*ends, node, bodies))
         else:
@@ -164,11 +183,13 @@ def _crossing(
     if link.is_parking(node):
         yield ops.Outbound([first], [prepared])
         yield ops.Store([prepared, *others], outputs, slab, backend.overlap_marks(0))
-    elif slab or not others:
-        yield ops.Fetch(inputs, outputs, slab, backend.overlap_marks(-1) if slab else {})
+        return
+    marks = backend.overlap_marks(-1) if node.eqn.params["overlapped"] else {}
+    if slab or not others:
+        yield ops.Fetch(inputs, outputs, slab, marks)
     else:
         yield ops.Wait(inputs, [prepared], "readers")
-        yield ops.Fetch([prepared], outputs, None, {})
+        yield ops.Fetch([prepared], outputs, None, marks)
 
 
 def _as_called(node: Node, shards: Shards) -> Update:
@@ -183,10 +204,17 @@ def _expand(
     jaxpr: Jaxpr,
     shardings: Sequence[Sharding | None],
     x64: bool,
+    parks_activations: bool,
     **_: Any,
 ) -> list[Array]:
+    if parks_activations and not backend.rewrites_steps:
+        warnings.warn(
+            f'activations="host" is off on the {backend.platform} backend, whose compiler has not '
+            "checked it, so they stay on the device. JAX's checkpoint policies can offload them.",
+            stacklevel=1,
+        )
     with jax.enable_x64(x64):
-        program = compile_step(jaxpr, shardings, backend)
+        program = compile_step(jaxpr, shardings, backend, parks_activations=parks_activations)
         warn(program.obstacles)
         return emit(program, args)
 

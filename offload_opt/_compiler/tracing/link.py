@@ -5,32 +5,41 @@ Neither has a lowering. Each becomes an op of the program, and so is pinned like
 
 from collections.abc import Sequence
 
+import jax
 from jax.extend.core import Primitive
 
-from offload_opt._compat import DEVICE, HOST, Array, Type
+from offload_opt._compat import DEVICE, HOST, Array, Space, Type
 from offload_opt._compiler.ir.graph import Node
 from offload_opt._compiler.ir.update import Slab
 
 fetch_p, park_p = Primitive("offload_fetch"), Primitive("offload_park")
 
 
-def fetch(stored: Array, *, after: Sequence[Array] = ()) -> Array:
-    """A device copy of a host array, which is not made until the arrays `after` exist."""
-    return fetch_p.bind(stored, *after, slab=None)
+def fetch(stored: Array, *, after: Sequence[Array] = (), overlapped: bool = False) -> Array:
+    """A device copy of a host array, which is not made until the arrays `after` exist.
+
+    If it is `overlapped`, it starts then. If not, XLA chooses when.
+    """
+    return fetch_p.bind(stored, *after, slab=None, overlapped=overlapped)
 
 
 def fetch_slab(stored: Array, index: Array, slab: Slab) -> Array:
-    return fetch_p.bind(stored, index, slab=slab)
+    return fetch_p.bind(stored, index, slab=slab, overlapped=True)
 
 
 def park(gradient: Array) -> Array:
     """`gradient`, waiting in host memory. For an update's graph, whose types show no memory."""
-    return park_p.bind(gradient, slab=None)
+    return park_p.bind(gradient, slab=None, space=jax.typeof(gradient).memory_space)
+
+
+def park_in_step(x: Array) -> Array:
+    """The same for a step's graph, whose types do."""
+    return park_p.bind(x, slab=None, space=HOST)
 
 
 def park_slab(gradient: Array, stack: Array, index: Array, slab: Slab) -> Array:
     """`stack`, which is in host memory, with one layer's `gradient` in it."""
-    return park_p.bind(gradient, stack, index, slab=slab)
+    return park_p.bind(gradient, stack, index, slab=slab, space=HOST)
 
 
 def is_parking(node: Node) -> bool:
@@ -38,10 +47,10 @@ def is_parking(node: Node) -> bool:
 
 
 @fetch_p.def_abstract_eval
-def _fetched_type(stored: Type, *_: Type, slab: Slab | None) -> Type:
+def _fetched_type(stored: Type, *_: Type, slab: Slab | None, overlapped: bool) -> Type:
     return stored.update(shape=slab.type.shape if slab else stored.shape, memory_space=DEVICE)
 
 
 @park_p.def_abstract_eval
-def _parked_type(gradient: Type, *others: Type, slab: Slab | None) -> Type:
-    return others[0].update(memory_space=HOST) if slab else gradient
+def _parked_type(gradient: Type, *others: Type, slab: Slab | None, space: Space) -> Type:
+    return (others[0] if slab else gradient).update(memory_space=space)

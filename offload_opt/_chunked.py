@@ -1,0 +1,184 @@
+"""`chunked`: micro-batches inside a layer."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from offload_opt._compat import Array
+from offload_opt._flat import Flat, PyTree, label
+
+
+def chunked(fn: Callable[..., PyTree], size: int, axis: int = 0) -> Callable[..., PyTree]:
+    """`fn(x, *shared)`, run on one piece of `x` at a time, so that it needs a piece's memory.
+
+    Every array in `x` is cut along `axis`, and the results are joined along it. Each piece is
+    rematerialized, and the gradients of `shared` are summed in float32. Pass weights as `shared`:
+    the gradient of an array that `fn` closes over is summed in that array's own type.
+
+    On a mesh, a piece takes the same number of rows from each device, so `fn` must treat each row
+    alone, and `size` should be a multiple of the number of devices that share the axis.
+
+    Args:
+      fn: its results must have `axis`. For a loss, return one for each row or token.
+      size: the length of a piece along `axis`, over all devices. The last may be shorter.
+      axis: of every array in `x`, and of every result.
+
+    Example:
+      >>> layer = offload_opt.chunked(lambda x, w: jnp.tanh(x @ w), size=2)
+      >>> layer(jnp.ones((5, 8)), jnp.ones((8, 3))).shape
+      (5, 3)
+    """
+    if not callable(fn):
+        raise TypeError(f"chunked needs a function fn(x, *shared), not {type(fn).__name__}.")
+    if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
+        raise ValueError(f"size must be a whole number from 1, not {size!r:.40}.")
+    return functools.partial(_run, fn, operator.index(size), operator.index(axis))
+
+
+def _run(fn: Callable[..., PyTree], size: int, axis: int, x: PyTree, *shared: PyTree) -> PyTree:
+    rows, weights = Flat.of(x, ()), Flat.of(shared, ())
+    pieces = _Pieces.of(rows, size, axis)
+    is_one_piece = pieces.size == pieces.length
+    sums = [
+        _gradient_sum(w) if _is_narrow(w) and not is_one_piece else None for w in weights.arrays
+    ]
+
+    def run_a_piece(arrays: list[Array]) -> PyTree:
+        pairs = zip(weights.arrays, sums, strict=True)
+        given = (
+            w if total is None else _adding_to(lax.stop_gradient(w), total) for w, total in pairs
+        )
+        result = fn(rows.holding(arrays).tree(), *weights.holding(given).tree())
+        _lengths(Flat.of(result), axis, "result")
+        return result
+
+    rematerialized = jax.checkpoint(run_a_piece)  # pyright: ignore[reportPrivateImportUsage]
+    if is_one_piece:
+        return rematerialized(rows.arrays)
+    stacked = lax.map(rematerialized, list(map(pieces.whole_ones, rows.arrays)))
+    last = [rematerialized(list(map(pieces.last, rows.arrays)))] if pieces.rest else []
+    return jax.tree.map(pieces.join, stacked, *last)
+
+
+def _is_narrow(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+
+
+# A loop sums the gradient of an array in that array's type. So the pieces send a narrow weight's
+# gradient to a float32 stand-in. Nothing reads the stand-in's values, and it takes no memory.
+@jax.custom_jvp
+def _gradient_sum(weight: Array) -> Array:
+    return jnp.zeros_like(weight, jnp.float32)
+
+
+@jax.custom_jvp
+def _adding_to(weight: Array, total: Array) -> Array:
+    return weight
+
+
+_gradient_sum.defjvp(lambda x, slopes: (_gradient_sum(*x), slopes[0].astype(jnp.float32)))
+_adding_to.defjvp(lambda x, slopes: (x[0], slopes[1].astype(x[0].dtype)))
+
+
+def _lengths(arrays: Flat, axis: int, root: str) -> dict[str, int]:
+    found = {}
+    for path, x in arrays.items():
+        if not -jnp.ndim(x) <= axis < jnp.ndim(x):
+            remedy = (
+                "Pass an array that is not to be cut after x."
+                if root == "x"
+                else "Return a value for each row or token, and reduce outside."
+            )
+            raise ValueError(
+                f"chunked works along axis {axis}, and {label(root, path)} has the shape "
+                f"{jnp.shape(x)}. {remedy}"
+            )
+        found[label(root, path)] = jnp.shape(x)[axis]
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pieces:
+    """An axis as `ways` shares, of which each piece takes an equal part. No row changes device."""
+
+    axis: int
+    length: int
+    size: int
+    ways: int
+
+    @classmethod
+    def of(cls, rows: Flat, size: int, axis: int) -> "_Pieces":
+        lengths = _lengths(rows, axis, "x")
+        if len(set(lengths.values())) != 1:
+            raise ValueError(
+                f"chunked needs arrays of one length along axis {axis}, and x has "
+                f"{lengths or 'none'}. Pass an array that is not to be cut after x."
+            )
+        (length,) = set(lengths.values())
+        types = list(map(jax.typeof, rows.arrays))
+        explicit = math.lcm(*(x.shape[axis] // _shard_length(x, axis) for x in types if x.size))
+        size = min(explicit * math.ceil(size / explicit), length)
+        # Types do not show Auto axes, so any of them may divide this one.
+        meshes = [x.sharding.mesh for x in types]
+        auto = max(math.prod(mesh.shape[name] for name in mesh.auto_axes) for mesh in meshes)
+        return cls(axis, length, size, math.gcd(explicit * auto, length, size))
+
+    @property
+    def count(self) -> int:
+        return self.length // self.size
+
+    @property
+    def rest(self) -> int:
+        return self.length % self.size
+
+    def whole_ones(self, x: Array) -> Array:
+        """The pieces of full size, stacked along a new first axis."""
+        at, each = self.axis % x.ndim, self.size // self.ways
+        shares = _regrouped(x, at, 1, (self.ways, self.length // self.ways))
+        shares = lax.slice_in_dim(shares, 0, self.count * each, axis=at + 1)
+        stacked = jnp.moveaxis(_regrouped(shares, at + 1, 1, (self.count, each)), at + 1, 0)
+        return _regrouped(stacked, at + 1, 2, (self.size,))
+
+    def last(self, x: Array) -> Array:
+        at, share = self.axis % x.ndim, self.length // self.ways
+        shares = _regrouped(x, at, 1, (self.ways, share))
+        ends = lax.slice_in_dim(shares, share - self.rest // self.ways, share, axis=at + 1)
+        return _regrouped(ends, at, 2, (self.rest,))
+
+    def join(self, stacked: Array, last: Array | None = None) -> Array:
+        """Undoes the two above. Results of another length than their piece follow each other."""
+        at = self.axis % (stacked.ndim - 1)
+        length = stacked.shape[at + 1]
+        ways = self.ways if length % self.size == 0 else 1
+        shares = jnp.moveaxis(_regrouped(stacked, at + 1, 1, (ways, length // ways)), 0, at + 1)
+        shares = _regrouped(shares, at + 1, 2, (self.count * length // ways,))
+        if last is not None:
+            ends = _regrouped(last, at, 1, (ways, last.shape[at] // ways))
+            shares = jnp.concatenate([shares, ends], at + 1)
+        return _regrouped(shares, at, 2, (ways * shares.shape[at + 1],))
+
+
+def _shard_length(aval: Any, axis: int) -> int:
+    names = jax.tree.leaves(aval.sharding.spec[axis % aval.ndim])
+    return aval.shape[axis] // math.prod(aval.sharding.mesh.shape[name] for name in names)
+
+
+def _regrouped(x: Array, at: int, count: int, lengths: tuple[int, ...]) -> Array:
+    """`x` with `count` axes from `at` reshaped to `lengths`. The first keeps their sharding."""
+    shape, sharding = (*x.shape[:at], *lengths, *x.shape[at + count :]), jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return x.reshape(shape)
+    spec = tuple(sharding.spec)
+    first = (
+        spec[at] if lengths[0] % (x.shape[at] // _shard_length(jax.typeof(x), at)) == 0 else None
+    )
+    spec = (*spec[:at], first, *[None] * (len(lengths) - 1), *spec[at + count :])
+    return lax.reshape(x, shape, out_sharding=sharding.update(spec=PartitionSpec(*spec)))

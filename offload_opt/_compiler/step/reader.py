@@ -1,0 +1,129 @@
+"""Reads a scan's layers from the arrays as they are stored, and not from a whole copy.
+
+w = device_put w*                 for each layer i:
+t = transpose w             ->        x = layer x (transpose (fetch w*[i]))
+y = scan(layer) x t
+"""
+
+import dataclasses
+from collections.abc import Container, Mapping, Sequence
+
+import jax.numpy as jnp
+from jax import lax
+
+from offload_opt._compat import DEVICE, Array
+from offload_opt._compiler.analysis import slicing
+from offload_opt._compiler.analysis.slicing import Cut
+from offload_opt._compiler.ir.graph import Graph, Node, Value, makers
+from offload_opt._compiler.ir.update import Facts, Slab
+from offload_opt._compiler.tracing import control_flow, link, replay
+
+Arrays = Mapping[Value, Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """Where a scan's stacked operand comes from."""
+
+    slab: Slab
+    """One layer of the stored array."""
+    views: Sequence[tuple[Node, Cut]]
+    """What turns that into a layer of the operand."""
+    comes_ahead: bool
+
+
+def fetched_from(node: Node, value: Value, stored: Container[Value]) -> Value | None:
+    """The `stored` array of which `node` makes `value` a copy on the device."""
+    if node.name != "device_put" or value.host_typed:
+        return None
+    source = node.inputs[node.outputs.index(value)]
+    is_alike = source.aval.update(memory_space=DEVICE) == value.aval
+    return source if source in stored and is_alike else None
+
+
+class Reader:
+    """Reads one layer of a scan's operands, and runs its body on that."""
+
+    def __init__(
+        self, graph: Graph, scan: Node, facts: Facts, renewed: Container[Value] = ()
+    ) -> None:
+        """`renewed` are stacks that the loop itself makes, each layer just before it is read."""
+        self._facts, self._renewed = facts, renewed
+        self.scan, self.carried = scan, control_flow.carry_positions(scan)
+        self.count, self.reverse = scan.eqn.params["length"], scan.eqn.params["reverse"]
+        self._wholes, stacks = scan.inputs[: self.carried.stop], scan.inputs[self.carried.stop :]
+        self._maker, self._arguments = makers(graph.nodes), set(graph.inputs)
+        self._sources = {stack: self._source(stack) for stack in stacks}
+        self.ahead = {stack: x.slab for stack, x in self._sources.items() if x.comes_ahead}
+        """The operands whose layers arrive a turn early, and what each is a view of."""
+        self.fetched_stacks = [x.whole for x in self.ahead.values() if x.whole not in renewed]
+        self.device_stacks = [x.slab.whole for x in self._sources.values() if not x.comes_ahead]
+        self.inputs = [*self._wholes, *self.device_stacks, *self.fetched_stacks]
+
+    @property
+    def saves_a_copy(self) -> bool:
+        return any(source.slab.whole is not stack for stack, source in self._sources.items())
+
+    def _source(self, stack: Value) -> _Source:
+        """Follows a stack back to a stored one, of which each device has a part of every layer."""
+        as_it_is, stored = _Source(Slab(stack, 0, self.count), (), False), self._facts.on_host
+        value, axis, views, is_fetched = stack, 0, list[tuple[Node, Cut]](), False
+        while (node := self._maker.get(value)) and not (is_fetched or value in self._renewed):
+            if on_host := fetched_from(node, value, stored):
+                value, is_fetched = on_host, True
+                continue
+            cut = slicing.from_result(node, axis) if len(node.inputs) == 1 else None
+            if cut is None or cut.inputs[0] is None or not cut.divides(node, self.count):
+                return as_it_is
+            views.append((node, cut))
+            value, axis = node.inputs[0], cut.inputs[0]
+        shard, comes_ahead = self._facts.shards.get(value), is_fetched or value in self._renewed
+        is_divided = value.aval.sharding.spec[axis] or (
+            shard and shard.shape[axis] != value.shape[axis]
+        )
+        is_stored = comes_ahead or value in self._arguments
+        if is_divided or not is_stored or value.host_typed != is_fetched:
+            return as_it_is
+        slab = Slab(value, axis, self.count, shard and shard.spec)
+        return _Source(slab, views[::-1], comes_ahead)
+
+    def axes_of(self, value: Value) -> set[int | None]:
+        """The axes along which the scan reads `value`. None stands for all of it at once."""
+        slabs = (source.slab for source in self._sources.values())
+        axes: set[int | None] = {slab.axis for slab in slabs if slab.whole is value}
+        return axes | {None} if value in self._wholes else axes
+
+    def start(self, given: Arrays) -> list[Array]:
+        return [jnp.asarray(replay.read(given, self.scan.inputs[at])) for at in self.carried]
+
+    def fetch(self, given: Arrays, index: Array) -> list[Array]:
+        """One layer of each of `fetched_stacks`."""
+        slabs = (x for x in self.ahead.values() if x.whole not in self._renewed)
+        return [link.fetch_slab(given[x.whole], index, x) for x in slabs]
+
+    def with_renewed(self, fetched: Sequence[Array], slabs: Arrays) -> list[Array]:
+        """What `run` takes: what `fetch` brought, and the `slabs` that the loop has just made."""
+        rest, wholes = iter(fetched), (slab.whole for slab in self.ahead.values())
+        return [slabs[value] if value in self._renewed else next(rest) for value in wholes]
+
+    def run(
+        self, given: Arrays, carry: Sequence[Array], fetched: Sequence[Array], index: Array
+    ) -> tuple[list[Array], list[Array]]:
+        """The new carry, and a slab of each stacked result."""
+        scan, ahead = self.scan, dict(zip(self.ahead, fetched, strict=True))
+
+        def layer_of(stack: Value) -> Array:
+            source, x = self._sources[stack], ahead.get(stack)
+            if x is None:
+                whole = replay.read(given, source.slab.whole)
+                x = slicing.read(whole, index, source.slab.axis, self.count)
+            for node, cut in source.views:
+                x = slicing.run(node, cut, [x], index, self.count)
+            return x
+
+        constants = [replay.read(given, value) for value in scan.inputs[: self.carried.start]]
+        layers = [lax.squeeze(layer_of(stack), [0]) for stack in scan.inputs[self.carried.stop :]]
+        with replay.context(scan):
+            results = replay.run_graph(scan.bodies[0], [*constants, *carry, *layers], host=False)
+        results = list(map(jnp.asarray, results))
+        return results[: len(carry)], [x[None] for x in results[len(carry) :]]

@@ -1,0 +1,161 @@
+"""`UpdateFirst`: a training loop in which each update hides behind the next forward pass."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import optax
+
+from offload_opt import _backends
+from offload_opt._flat import PyTree
+from offload_opt._jit.jitted import jit
+from offload_opt._optimizer.transform import OffloadedTransformation, apply_any, engine_of
+from offload_opt._state import checks
+from offload_opt._state.transfers import to_device
+
+Gradient = Callable[..., tuple[PyTree, PyTree]]
+Extra = Callable[..., Mapping[str, object]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Halves:
+    """A step in two pure functions, which can run in either order."""
+
+    gradient: Gradient
+    tx: optax.GradientTransformation
+    extra: Extra | None = None
+    parks: bool = True
+    """Whether to honour `gradients="host"` between them."""
+
+    @property
+    def _waits_on_host(self) -> bool:
+        is_ours = isinstance(self.tx, OffloadedTransformation)
+        return self.parks and is_ours and engine_of(self.tx).options.gradients == "host"  # pyright: ignore
+
+    def _keywords(self, grads: PyTree, seen: tuple) -> Mapping[str, object]:
+        return self.extra(seen[0], to_device(grads), *seen[1]) if self.extra else {}
+
+    def differentiate(self, params: PyTree, state: PyTree, batch: tuple) -> tuple[PyTree, PyTree]:
+        """What the update will need, and what the user gets."""
+        results = self.gradient(to_device(params), *batch)
+        if not isinstance(results, tuple) or len(results) != 2:
+            raise TypeError(
+                "UpdateFirst needs a function that returns (value, gradients), such as "
+                "jax.value_and_grad(loss)."
+            )
+        value, grads = results
+        if not self._waits_on_host:
+            return grads, value
+        keywords = self._keywords(grads, (value, batch))
+        return engine_of(self.tx).set_aside(grads, state, params, **keywords), value  # pyright: ignore
+
+    def update(
+        self, params: PyTree, state: PyTree, pending: PyTree, seen: tuple
+    ) -> tuple[PyTree, PyTree]:
+        """`seen` is the value and the batch that went with `pending`, if `extra` needs them."""
+        if not self._waits_on_host:
+            return apply_any(self.tx, pending, state, params, **self._keywords(pending, seen))
+        keywords = self._keywords(pending.grads, seen)
+        return engine_of(self.tx).apply_pending(pending, state, params, **keywords)  # pyright: ignore
+
+    def step(
+        self, params: PyTree, state: PyTree, pending: PyTree, seen: tuple, batch: tuple
+    ) -> tuple[PyTree, PyTree, PyTree, PyTree]:
+        params, state = self.update(params, state, pending, seen)
+        return params, state, *self.differentiate(params, state, batch)
+
+    def ordinary_step(self, params: PyTree, state: PyTree, batch: tuple) -> tuple[PyTree, ...]:
+        grads, value = self.differentiate(params, state, batch)
+        return *self.update(params, state, grads, (value, batch)), value
+
+
+class UpdateFirst:
+    """Trains as the ordinary loop does, but applies each update at the start of the next step.
+
+    There, each scanned layer is updated just ahead of its forward pass. That hides an update that
+    needs all the gradients first, as clipping does. With `gradients="host"`, they wait there.
+
+    Reading `params` or `state` first applies the waiting update, so neither is ever stale. That
+    costs one update with nothing to hide it, so read them to evaluate or save, and not every step.
+    They are donated to the next `step`, as are the two that are passed in.
+
+    Args:
+      gradient: `gradient(params, *batch)` returns `(value, gradients)`, as `jax.value_and_grad`
+        does. Weights on the host are fetched for it.
+      tx: any optax optimizer.
+      extra: `extra(value, gradients, *batch)` returns keywords for `tx.update`, if it needs any.
+      activations: as for `offload_opt.jit`.
+
+    Example:
+      >>> clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, momentum=0.9))
+      >>> tx, params = offload_opt.offload(clipped, gradients="host"), jnp.ones((256, 256))
+      >>> gradient = jax.value_and_grad(lambda params, x: (x @ params).mean())
+      >>> training = offload_opt.UpdateFirst(gradient, tx, params, tx.init(params))
+      >>> losses = [training.step(jnp.ones((8, 256))) for _ in range(3)]
+      >>> bool(training.params.mean() < 1)
+      True
+    """
+
+    def __init__(
+        self,
+        gradient: Gradient,
+        tx: optax.GradientTransformation,
+        params: PyTree,
+        state: PyTree,
+        *,
+        extra: Extra | None = None,
+        activations: str = "device",
+    ) -> None:
+        if not callable(gradient):
+            raise TypeError(f"UpdateFirst needs a function first, not {type(gradient).__name__}.")
+        checks.require_optimizer(tx, "UpdateFirst")
+        backend = _backends.likely()
+        self._is_on, self._keeps_batch = backend.rewrites_steps, extra is not None
+        if not self._is_on:
+            warnings.warn(
+                f"UpdateFirst is off on the {backend.platform} backend, whose compiler has not "
+                "checked it. Each step applies its own update, with the same results.",
+                stacklevel=2,
+            )
+        halves = Halves(gradient, tx, extra, parks=self._is_on)
+        with_gradient = functools.partial(jit, activations=activations)
+        self._first = with_gradient(halves.differentiate)
+        self._middle = with_gradient(halves.step, donate_argnums=(0, 1, 2))
+        self._last = jit(halves.update, donate_argnums=(0, 1))
+        self._ordinary = with_gradient(halves.ordinary_step, donate_argnums=(0, 1))
+        self._params, self._state = params, state
+        self._waiting: tuple[PyTree, tuple] | None = None
+
+    def step(self, *batch: PyTree) -> Any:
+        """Trains on one batch, and returns the value that `gradient` gave for it."""
+        current = self._params, self._state
+        if not self._is_on:
+            self._params, self._state, value = self._ordinary(*current, batch)
+            return value
+        if self._waiting is None:
+            pending, value = self._first(*current, batch)
+        else:
+            self._params, self._state, pending, value = self._middle(
+                *current, *self._waiting, batch
+            )
+        self._waiting = pending, (value, batch) if self._keeps_batch else ()
+        return value
+
+    @property
+    def params(self) -> PyTree:
+        """The weights after every step so far."""
+        self._catch_up()
+        return self._params
+
+    @property
+    def state(self) -> PyTree:
+        """The optimizer's state after every step so far."""
+        self._catch_up()
+        return self._state
+
+    def _catch_up(self) -> None:
+        if self._waiting is not None:
+            self._params, self._state = self._last(self._params, self._state, *self._waiting)
+            self._waiting = None
