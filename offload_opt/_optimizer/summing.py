@@ -9,6 +9,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -46,7 +47,7 @@ def sum_gradients(*, select: PyTree = None) -> optax.GradientTransformationExtra
         first: ArrayLike = False,
         last: bool = False,
     ) -> tuple[PyTree, PyTree]:
-        if not isinstance(last, bool):
+        if not isinstance(last, bool | np.bool_):
             raise TypeError(
                 f"last must be True or False, not {type(last).__name__}. Compile one function for "
                 "the last micro-batch and one for the others, or use optax.MultiSteps."

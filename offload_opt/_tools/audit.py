@@ -77,7 +77,7 @@ class Audit:
     def __str__(self) -> str:
         lines = [f"{finding.kind}: {printable(finding.message)}" for finding in self.findings]
         figures = [
-            f"{format_bytes(self.link_bytes)} on the link a step; {self.host_calls} host calls."
+            f"{format_bytes(self.link_bytes)} on the link a step; host calls: {self.host_calls}."
         ]
         figures += [str(self._timeline)] if self._timeline else []
         figures += [str(self.peak)] if self.peak else []

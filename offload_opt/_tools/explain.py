@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import importlib
 import math
 import sys
@@ -90,9 +91,13 @@ def _forms(tx: object, params: PyTree) -> Iterator[str]:
 
 
 def _explain_step(fn: Any, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> Explanation:
-    jitted = fn if hasattr(fn, "trace") else _jit_for(args, kwargs)(fn)
+    is_foreign = hasattr(fn, "lower") and not hasattr(fn, "trace")  # As `eqx.filter_jit` is.
+    jitted = fn if hasattr(fn, "trace") or is_foreign else _jit_for(args, kwargs)(fn)
     backend = gate.assuming_pass(_backends.likely(*map(_compat.type_of, Flat.of(args, ()).arrays)))
-    jaxpr = getattr(jitted.trace(*args, **kwargs), "jaxpr", None)
+    if is_foreign:
+        jaxpr = _jaxpr_of(functools.partial(fn, **kwargs), Flat.of(args, ()))
+    else:
+        jaxpr = getattr(jitted.trace(*args, **kwargs), "jaxpr", None)
     if jaxpr is None:
         raise TypeError(
             "explain cannot read this step. Pass the function itself, or wrap it in "
@@ -101,11 +106,11 @@ def _explain_step(fn: Any, args: Sequence[PyTree], kwargs: Mapping[str, PyTree])
     program = program_of(jaxpr, backend)
     moved = traffic.count(program, backend)
     parts = [_describe(moved, format_bytes(moved.link)), *obstacles.describe(program.obstacles)]
-    if _updates_in_a_scan(program) and not any(x.kind != "host weights" for x in program.obstacles):
+    if _updates_in_a_scan(program) and not program.obstacles:
         parts.append("Scanned layers are updated one at a time, inside the backward pass.")
     if not backend.rewrites_steps:
         parts.append(f"On the {backend.platform} backend, updates do not yet move into a scan.")
-    elif isinstance(jitted, type(jax.jit(abs))):
+    elif is_foreign or isinstance(jitted, type(jax.jit(abs))):
         parts.append("Under jax.jit, updates do not move into a scan. Use offload_opt.jit.")
     return _explanation("Arguments", "args", Flat.of(args, ()), moved.link, "\n\n".join(parts))
 
@@ -159,11 +164,15 @@ def step_traffic(
 def compiled_step(fn: Callable[..., object], args: Sequence[PyTree], backend: Backend) -> Program:
     """`fn`, compiled as `offload_opt.jit` would. Leaves that are not arrays are static."""
     flat = Flat.of(args, ())
-    spaces = (_compat.HOST if _on_host(x) else _compat.DEVICE for x in flat.arrays)
-    jaxpr = jax.make_jaxpr(lambda *xs: Flat.of(fn(*flat.holding(xs).tree()), ()).arrays)(
-        *map(_compat.abstract_type, flat.arrays, spaces)
+    shardings = list(map(known.sharding_of, flat.arrays))
+    return whole_step.compile_step(_jaxpr_of(fn, flat), shardings, backend)
+
+
+def _jaxpr_of(fn: Callable[..., object], args: Flat) -> Jaxpr:
+    spaces = (_compat.HOST if _on_host(x) else _compat.DEVICE for x in args.arrays)
+    return jax.make_jaxpr(lambda *xs: Flat.of(fn(*args.holding(xs).tree()), ()).arrays)(  # pyright: ignore
+        *map(_compat.abstract_type, args.arrays, spaces)
     )
-    return whole_step.compile_step(jaxpr, list(map(known.sharding_of, flat.arrays)), backend)  # pyright: ignore
 
 
 def program_of(traced: Jaxpr, backend: Backend) -> Program:

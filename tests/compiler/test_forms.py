@@ -151,3 +151,119 @@ def test_linens_scan_over_a_second_axis():
     text = step.lower(params, tx.init(params)).as_text()
     assert "tensor<8x3x8xf32>" in text
     assert "tensor<3x8x8xf32>" not in text  # No transposed copy of the weights or their gradient.
+
+
+def dense(x, w):
+    return jnp.tanh(x @ w.astype(x.dtype)), None
+
+
+def through(stack, x):
+    return jax.lax.scan(jax.checkpoint(dense), x, stack)[0]
+
+
+def plain_loss(stack, x):
+    return through(stack, x).sum()
+
+
+def by_hand(stack, x):
+    for number in range(len(stack)):
+        x = dense(x, stack[number])[0]
+    return x.sum()
+
+
+def penalized(stack, x):
+    return plain_loss(stack, x) + jnp.square(stack).sum()
+
+
+def in_halves(stack, x):
+    return plain_loss(stack[2:], 2 * through(stack[:2], x))
+
+
+def not_rematerialized(stack, x):
+    return jax.lax.scan(dense, x.astype(jnp.bfloat16), stack)[0].sum()
+
+
+def also_whole(stack, x):
+    return jax.lax.scan(lambda x, w: dense(x, w + stack[x.argmax() % 4]), x, stack)[0].sum()
+
+
+def warnings_of(step, stack, tx):
+    arguments = stack, offload_opt.abstract_state(tx, stack), jnp.ones((2, 8))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        offload_opt.jit(step).lower(*arguments)
+    return [str(x.message) for x in caught], str(offload_opt.explain(step, *arguments))
+
+
+@pytest.mark.parametrize(
+    ("loss", "kind", "remedy"),
+    [
+        (by_hand, "host weights", "to one lax.scan"),
+        (by_hand, "gradients", "to one lax.scan"),
+        (in_halves, "gradients", "to one lax.scan"),
+        (penalized, "host weights", "inside the scan, on one layer"),
+        (not_rematerialized, "host weights", "around the layer"),
+        (jax.checkpoint(plain_loss), "host weights", "around the layer"),
+        (jax.checkpoint(plain_loss), "gradients", "around the layer"),
+        (also_whole, "host weights", "in no other way"),
+    ],
+)
+def test_any_other_way_to_a_whole_stack_warns(loss, kind, remedy):
+    tx = offload_opt.offload(runtime.CLIPPED, min_size=0, gradients="host")
+    stack = offload_opt.to_host(jnp.ones((4, 8, 8)), min_size=0 if kind != "gradients" else 999)
+
+    def step(stack, state, x):
+        return tx.apply(jax.grad(loss)(offload_opt.to_device(stack), x), state, stack)
+
+    said, explained = warnings_of(step, stack, tx)
+    assert any(f"{kind} exist whole on the device" in x and remedy in x for x in said), said
+    assert "one at a time" not in explained
+
+
+def test_an_update_inside_a_cond_warns():
+    tx = offload_opt.offload(runtime.ADAM, min_size=0, gradients="host")
+
+    def step(stack, state, x):
+        grads = jax.grad(plain_loss)(stack, x)
+        is_finite = jnp.isfinite(grads).all()
+        return jax.lax.cond(
+            is_finite, lambda: tx.apply(grads, state, stack), lambda: (stack, state)
+        )
+
+    assert "use optax.apply_if_finite" in warnings_of(step, jnp.ones((4, 8, 8)), tx)[0][0]
+
+
+def test_a_second_update_on_a_mesh_keeps_the_savings():
+    tx = offload_opt.offload(runtime.ADAM, min_size=0, gradients="host")
+    sharding = jax.NamedSharding(make_mesh(data=2), jax.P(None, "data"))
+    stack = offload_opt.to_host(jax.device_put(jnp.ones((4, 8, 8)), sharding), min_size=0)
+
+    def step(stack, state, x):
+        for _ in range(2):
+            grads = jax.grad(plain_loss)(offload_opt.to_device(stack), x)
+            stack, state = tx.apply(grads, state, stack)
+        return stack, state
+
+    said, explained = warnings_of(step, stack, tx)
+    assert said == []
+    assert "one at a time" in explained
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_micro_batch_only_sends_its_gradient(dtype):
+    summing, stack = offload_opt.sum_gradients(), jnp.ones((4, 128, 128), dtype)
+
+    def earlier(total, stack, x):
+        return summing.update(jax.grad(plain_loss)(stack, x), total, first=x[0, 0] > 0)[1]
+
+    found = offload_opt.explain(earlier, summing.init(stack), stack, jnp.ones((2, 128), dtype))
+    assert found.link_bytes == stack.nbytes
+    assert "one at a time" in str(found)
+
+
+def test_explain_knows_that_filter_jit_is_jaxs():
+    eqx = pytest.importorskip("equinox")
+    tx, stack = offload_opt.offload(runtime.ADAM, min_size=0), jnp.ones((4, 8, 8))
+    step = eqx.filter_jit(lambda p, s, x: tx.apply(jax.grad(plain_loss)(p, x), s, p))
+    text = str(offload_opt.explain(step, stack, tx.init(stack), jnp.ones((2, 8))))
+    assert "Use offload_opt.jit" in text
+    assert "one at a time" not in text

@@ -75,6 +75,10 @@ def test_captured_arrays_and_jitted_functions_arrive_under_the_callers_settings(
     assert found == "float64"
 
 
+def test_a_function_keeps_the_name_of_its_file():
+    assert pickle.loads(sending.dumps(lambda: None)).__code__.co_filename == __file__
+
+
 def test_the_child_keeps_its_own_devices():
     with jax.default_device(jax.devices()[0]):
         settings = pickle.loads(pickle.dumps(sending.settings()))

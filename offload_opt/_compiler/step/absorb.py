@@ -24,14 +24,21 @@ def absorb(graph: Graph, markers: list[Node]) -> Graph:
 def _grow(graph: Graph, marker: Node) -> Graph:
     can_move = rules.finishing(graph).__contains__
     before, moved, after = followers(graph.nodes, marker, marker.outputs, (), can_move)
-    if not any(node.outputs[0].shape for node in moved):
+    needed = {*graph.outputs, *(value for node in after for value in node.inputs)}
+    if not any(node.outputs[0].shape for node in moved) and not _has_a_spare_copy(marker, needed):
         return graph
     # A fill would cross the link as an array, and so it comes along.
     read = {value for node in moved for value in node.inputs}
     fills = [node for node in before if rules.is_fill(node) and node.outputs[0] in read]
-    needed = {*graph.outputs, *(value for node in after for value in node.inputs)}
     grown = _with_nodes(marker, fills, moved, needed)
     return without_dead_code(Graph(graph.inputs, [*before, grown, *after], graph.outputs))
+
+
+def _has_a_spare_copy(marker: Node, needed: set[Value]) -> bool:
+    """Whether it also returns some of its new state on the device, where nothing reads it."""
+    update = marker.as_update()
+    state, pairs = set(update.new_state), zip(marker.outputs, update.graph.outputs, strict=True)
+    return any(inner in state and not v.host_typed and v not in needed for v, inner in pairs)
 
 
 def _with_nodes(marker: Node, fills: list[Node], moved: list[Node], needed: set[Value]) -> Node:

@@ -36,7 +36,7 @@ def update_ahead(
         if not markers:
             continue
         flat = flat_step.open_markers(graph, markers, facts.shards)
-        scan, known = sink.scan_with(body, flat.graph), facts | _of_results(flat)
+        scan, known = sink.scan_with(body, flat.graph), facts | flat.facts_of_results()
         assert scan is not None
         wanted = Reader(flat.graph, scan, known, flat.results).ahead.values()
         cuts = _cuts(flat, scan, known, [slab for slab in wanted if slab.whole in flat.results])
@@ -45,10 +45,8 @@ def update_ahead(
         reader = Reader(flat.graph, scan, known, set(makers(cuts)).intersection(flat.results))
         parks = parks_of(flat.graph, scan)
         found = Layers(scan, [], cuts, {*_only_in_the_loop(cuts), *parks.values()}, set(), [])
-        graph, moved = sink.with_loop(
-            flat, found, reader, functools.partial(ForwardLoop, reader, parks)
-        )
-        facts = known | known.carried_over((new, old) for old, new in moved.items())
+        loop = functools.partial(ForwardLoop, reader, parks)
+        graph, facts = sink.with_loop(flat, found, reader, facts, loop)
     return graph, facts | _of_markers(graph, facts, is_open)
 
 
@@ -69,11 +67,6 @@ def _of_markers(graph: Graph, facts: Facts, is_open: Callable[[Node], bool]) -> 
     markers = _first_updates(graph, is_open)
     on_host = {value for node in markers for value in node.outputs if value.host_typed}
     return Facts(sharding.known_shards(markers, facts.shards), on_host)
-
-
-def _of_results(flat: FlatStep) -> Facts:
-    on_host = {value for value in flat.results if value.host_typed}
-    return Facts(flat.facts.shards).carried_over(flat.like.items()) | Facts(on_host=on_host)
 
 
 def _cuts(flat: FlatStep, scan: Node, facts: Facts, slabs: list[Slab]) -> dict[Node, Cut]:

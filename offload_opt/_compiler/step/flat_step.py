@@ -31,6 +31,11 @@ class FlatStep:
     results: Collection[Value]
     """What the updates returned."""
 
+    def facts_of_results(self) -> Facts:
+        """They are stored and sharded like the arrays that they replace."""
+        on_host = {value for value in self.results if value.host_typed}
+        return Facts(self.facts.shards).carried_over(self.like.items()) | Facts(on_host=on_host)
+
     def runs(self, nodes: Sequence[Node]) -> Iterator[tuple[Node | None, list[Node]]]:
         """`nodes` in stretches that came from one marker, or from none."""
         return ((marker, list(run)) for marker, run in itertools.groupby(nodes, self.owner.get))

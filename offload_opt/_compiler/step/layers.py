@@ -255,11 +255,11 @@ class _Finder:
             cause, reason = blocked, f"{blocked.name} does not treat each layer alone"
         marker = self.flat.owner.get(cause)
         is_asked_for = marker and marker.as_update().strategy.parks_from
-        remedy = (
-            ""
-            if is_asked_for
-            else 'Inside the optimizer, and with gradients="host", it can wait on the host.'
-        )
+        remedy = 'Inside the optimizer, and with gradients="host", it can wait on the host.'
+        if is_asked_for:
+            remedy = ""
+        elif cause is blocked and not marker:
+            remedy = "Have one scan read the stack, as it is stored."
         return Obstacle(gradient, cause, reason, remedy, marker=marker)
 
     def _first_that_cannot_be_cut(self, leaf: _Leaf) -> Node | None:

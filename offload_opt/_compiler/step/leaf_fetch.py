@@ -33,7 +33,7 @@ def near_readers(graph: Graph, stored: Container[Value], *, begins: Value | None
         origin.update((v, x) for v in node.outputs if (x := fetched_from(node, v, stored)))
         if rules.is_view(node) and node.inputs[0] in origin:
             origin[node.outputs[0]], views[node.outputs[0]] = origin[node.inputs[0]], node
-    weights = {origin[value] for value in _in_the_model(graph) if value in origin}
+    weights = {origin[value] for value in in_the_model(graph) if value in origin}
     origin = {value: source for value, source in origin.items() if source in weights}
     if not origin:
         return graph
@@ -68,7 +68,7 @@ def _typical_bytes(weights: Collection[Value]) -> int:
     return sizes[bisect.bisect_left(below, below[-1] / 2)]
 
 
-def _in_the_model(graph: Graph) -> set[Value]:
+def in_the_model(graph: Graph) -> set[Value]:
     """What a matmul or the like needs. State that a step streams for itself stays as written."""
     found: set[Value] = set()
     for node in reversed(graph.nodes):

@@ -2,14 +2,19 @@
 
 import collections
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from offload_opt import _lines
+from offload_opt._compat import open_jaxpr
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value
+from offload_opt._compiler.ir.graph import Graph, Node, Value, derived, makers, readers
 from offload_opt._compiler.ir.program import Obstacle
+from offload_opt._compiler.ir.update import Update
+from offload_opt._compiler.step import leaf_fetch
 from offload_opt._compiler.step.reader import fetched_from
-from offload_opt._compiler.tracing import control_flow
+from offload_opt._compiler.tracing import control_flow, link
 from offload_opt._units import format_bytes, printable
 
 STORE_STACKED = "Stack the layers once, before training, and keep them so."
@@ -17,49 +22,152 @@ SCAN_THE_STACK = (
     "If this loop indexes a stack, as in w[i], pass the stack to lax.scan as its xs. If it runs "
     'micro-batches, make each a step of its own, with optax.MultiSteps and gradients="host".'
 )
+_SCAN_IT = "Pass the whole stack to one lax.scan as its xs."
+_CHECKPOINT_A_LAYER = "Put jax.checkpoint around the layer, inside the scan."
 _WORTH_SAYING = 1 / 4
 """Of all host weights. A layer's own weights may well be read whole by a loop inside it."""
+_SLICES = ("dynamic_slice", "slice", "split", "unstack")
 
 _warned: dict = {}
 """The `warnings` module notes here which lines have had their warning."""
 
 
-def whole_weights(graph: Graph, stored: Collection[Value]) -> Iterator[Obstacle]:
-    """The stacks of host weights that a loop still takes whole, from a copy on the device."""
-    made_by: dict[Value, Node] = {}
-    """For copies of host weights, the first node that did more than to view them."""
-    found, weights = dict[Value, Obstacle](), set[Value]()
+def whole_weights(before: Graph, after: Graph, stored: Collection[Value]) -> list[Obstacle]:
+    """The stacks of host weights of which the device still gets a whole copy, `after` rewrites."""
+    weights = {origin for _, _, origin in _reads_of_copies(before, stored)}
+    least = _WORTH_SAYING * sum(value.nbytes for value in weights)
+    stacks, found = _stacks(before, stored, least), dict[Value, Obstacle]()
+    for node, copy, origin in _reads_of_copies(after, stored):
+        if origin in stacks and not node.update:
+            found.setdefault(origin, _why_whole(origin, copy, node))
+    for obstacle in _saved_casts(before, stored):
+        found[obstacle.array] = obstacle
+    return list(found.values()) if sum(value.nbytes for value in found) >= least else []
+
+
+def _reads_of_copies(
+    graph: Graph, stored: Collection[Value]
+) -> Iterator[tuple[Node, Value, Value]]:
+    """Each node that does more than view a copy of a stored array, the copy, and that array."""
+    origin: dict[Value, Value] = {}
     for node in graph.nodes:
-        copies = [value for value in node.inputs if value in made_by]
+        origin.update((v, x) for v in node.outputs if (x := fetched_from(node, v, stored)))
+        if rules.is_view(node) and node.inputs[0] in origin:
+            origin[node.outputs[0]] = origin[node.inputs[0]]
+        else:
+            yield from ((node, value, origin[value]) for value in node.inputs if value in origin)
+
+
+def _stacks(graph: Graph, stored: Collection[Value], least: float) -> set[Value]:
+    """The weights that the model takes apart, or that make up what a loop takes apart."""
+    behind: dict[Value, set[Value]] = collections.defaultdict(set)
+    """For an array that is made from weights alone, those weights."""
+    found, in_model = set[Value](), leaf_fetch.in_the_model(graph)
+    for node in graph.nodes:
+        read = [value for value in node.inputs if value in behind]
+        layered = set().union(*(behind[value] for value in read if len(value.shape) > 2))
+        if _is_or_holds_a_loop(node.eqn):
+            found |= layered if sum(value.nbytes for value in layered) >= least else set()
+        elif node.name in _SLICES and not in_model.isdisjoint(node.outputs):
+            found |= layered
+        elif read and all(value in behind or not value.shape for value in node.inputs):
+            behind[node.outputs[0]] = set().union(*map(behind.__getitem__, read))
         for value in node.outputs:
             if source := fetched_from(node, value, stored):
-                made_by[value] = node
-                weights.add(source)
-        if node.name in ("scan", "while"):
-            stacks = (value for value in copies if len(value.shape) > 2)
-            found.update((value, _why_whole(value, made_by[value], node)) for value in stacks)
-        elif copies and all(value in made_by or not value.shape for value in node.inputs):
-            is_first_work = made_by[copies[0]].name == "device_put" and not rules.is_view(node)
-            made_by.update(
-                dict.fromkeys(node.outputs, node if is_first_work else made_by[copies[0]])
-            )
-    total = sum(value.nbytes for value in weights)
-    if sum(value.nbytes for value in found) >= _WORTH_SAYING * total:
-        yield from found.values()
+                behind[value] = {source}
+    return found
 
 
-def _why_whole(stack: Value, maker: Node, loop: Node) -> Obstacle:
-    if maker.name in ("concatenate", "stack"):
-        node, reason, remedy = maker, "the layers are stacked inside the step", STORE_STACKED
-    elif maker.name != "device_put":
-        node, reason = maker, f"{maker.name} works on all the layers at once"
-        remedy = "Do that inside the scan, on one layer."
-    elif any(loop.inputs[at] is stack for at in control_flow.sliced_positions(loop)):
-        node, reason, remedy = loop, "their layer axis is sharded", "Shard another axis."
+def _is_or_holds_a_loop(eqn: JaxprEqn) -> bool:
+    inner = (x for jaxpr in jaxprs_in_params(eqn.params) for x in open_jaxpr(jaxpr)[0].eqns)
+    is_loop = eqn.primitive.name in ("scan", "while")
+    return is_loop or ("update" not in eqn.params and any(map(_is_or_holds_a_loop, inner)))
+
+
+def _saved_casts(graph: Graph, stored: Collection[Value]) -> Iterator[Obstacle]:
+    """A scan that is not rematerialized stacks what it makes of each layer, such as a cast."""
+    read_by = readers(graph)
+    for scan, copy, origin in _reads_of_copies(graph, stored):
+        if scan.name != "scan" or not scan.bodies or len(copy.shape) < 3:
+            continue
+        (body,), at = scan.bodies, scan.inputs.index(copy)
+        alike = derived(list(filter(rules.is_view, body.nodes)), [body.inputs[at]])
+        for result, inner in zip(scan.outputs, body.outputs, strict=True):
+            is_kept = not all(map(link.is_parking, read_by.get(result, ())))
+            if at in control_flow.sliced_positions(scan) and inner in alike and is_kept:
+                reason = "a copy of each layer is saved for the backward pass"
+                yield _of_weights(origin, scan, reason, _CHECKPOINT_A_LAYER)
+
+
+def _why_whole(stack: Value, copy: Value, node: Node) -> Obstacle:
+    if node.name in ("concatenate", "stack"):
+        reason, remedy = "the layers are stacked inside the step", STORE_STACKED
+    elif node.name in _SLICES:
+        reason, remedy = "the stack is taken apart by hand", _SCAN_IT
+    elif any(node.inputs[at] is copy for at in control_flow.sliced_positions(node)) and (
+        node.inputs.count(copy) == 1
+    ):
+        reason, remedy = "their layer axis is sharded", "Shard another axis."
+    elif node.name in ("scan", "while"):
+        reason = "each turn of this loop can read all of them"
+        remedy = "Pass the stack to lax.scan as its xs, and read it in no other way."
+    elif _is_or_holds_a_loop(node.eqn):
+        reason, remedy = _hidden_by(node)
     else:
-        node, reason = loop, "each turn of this loop can read all of them"
-        remedy = "Pass the stack to lax.scan as its xs, or call to_device inside this loop's body."
+        reason = f"{node.name} works on all the layers at once"
+        remedy = "Do that inside the scan, on one layer, or inside the optimizer."
+    return _of_weights(stack, node, reason, remedy)
+
+
+def _of_weights(stack: Value, node: Node, reason: str, remedy: str) -> Obstacle:
     return Obstacle(stack, node, reason, remedy, kind="host weights", is_unwanted=True)
+
+
+def _hidden_by(call: Node) -> tuple[str, str]:
+    if call.name in ("remat2", "checkpoint"):
+        return "jax.checkpoint is around the whole scan", _CHECKPOINT_A_LAYER
+    return f"the scan is inside a {call.name}", "Move the scan out of it."
+
+
+def whole_gradients(graph: Graph) -> Iterator[Obstacle]:
+    """Stacked gradients that do not go straight from a scan to an update. `sink` has the rest."""
+    maker = makers(graph.nodes)
+    for node in graph.nodes:
+        for gradient, update in _gradients_read(node):
+            source = _source(gradient, maker) if len(gradient.shape) > 2 else None
+            if source is None:
+                continue
+            if source.name == "scan" and not node.update:
+                culprit, reason = node, f"the update is inside a {node.name}"
+                remedy = "To skip a step, use optax.apply_if_finite inside the optimizer."
+            elif source.name in ("pad", "concatenate", "stack", "dynamic_update_slice"):
+                culprit, reason, remedy = source, "the stack is taken apart by hand", _SCAN_IT
+            elif not source.bodies and _is_or_holds_a_loop(source.eqn):
+                culprit, (reason, remedy) = source, _hidden_by(source)
+            else:
+                continue
+            smallest = update.strategy.parks_from
+            is_unwanted = smallest is not None and gradient.size >= smallest
+            yield Obstacle(gradient, culprit, reason, remedy, is_unwanted=is_unwanted)
+
+
+def _gradients_read(node: Node) -> Iterator[tuple[Value, Update]]:
+    """Its operands that an update takes as gradients: its own, or one in a branch of it."""
+    if update := node.update:
+        pairs = zip(node.inputs, update.graph.inputs, strict=True)
+        yield from ((value, update) for value, inner in pairs if inner in update.facts.gradients)
+    elif node.name == "cond":
+        for body, operands in control_flow.bodies_with_operands(node):
+            outer = dict(zip(body.inputs, operands, strict=True))
+            inner = (pair for x in body.nodes for pair in _gradients_read(x))
+            yield from ((outer[value], update) for value, update in inner if value in outer)
+
+
+def _source(value: Value, maker: Mapping[Value, Node]) -> Node | None:
+    """What makes it, behind views and sums."""
+    while (node := maker.get(value)) and (rules.is_view(node) or rules.is_elementwise(node)):
+        value = max(node.inputs, key=lambda operand: operand.size)
+    return node
 
 
 def describe(obstacles: Sequence[Obstacle]) -> dict[str, _lines.Line | None]:

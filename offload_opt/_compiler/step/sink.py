@@ -25,7 +25,7 @@ from offload_opt._compiler.tracing import control_flow, trace
 
 def sink(
     graph: Graph, facts: Facts, is_open: Callable[[Node], bool]
-) -> tuple[Graph, list[Obstacle]]:
+) -> tuple[Graph, Facts, list[Obstacle]]:
     """Also returns why some gradients still exist whole. `is_open` tells the markers to look at."""
     obstacles: list[Obstacle] = []
     # A rewrite replaces nodes, so each scan is found again by its body.
@@ -45,8 +45,9 @@ def sink(
         obstacles += _asked_about(found.obstacles, markers)
         if found.cuts or found.parked:
             reader = Reader(flat.graph, found.scan, facts)
-            graph, _ = with_loop(flat, found, reader, functools.partial(BackwardLoop, reader))
-    return graph, obstacles
+            loop = functools.partial(BackwardLoop, reader)
+            graph, facts = with_loop(flat, found, reader, facts, loop)
+    return graph, facts, obstacles
 
 
 def _asked_about(obstacles: Iterable[Obstacle], markers: list[Node]) -> Iterator[Obstacle]:
@@ -86,9 +87,10 @@ def with_loop(
     flat: FlatStep,
     found: Layers,
     reader: Reader,
+    facts: Facts,
     make: Callable[[LayerWork], BackwardLoop | ForwardLoop],
-) -> tuple[Graph, dict[Value, Value]]:
-    """The step with a loop in place of the scan, and the new value for each of its results."""
+) -> tuple[Graph, Facts]:
+    """The step with a loop in place of the scan, and `facts` with those of the updates' results."""
     graph = flat.graph
     before, after = _around_the_loop(flat, found, reader)
     read_later = {*graph.outputs, *(value for node in after for value in node.inputs)}
@@ -111,7 +113,9 @@ def with_loop(
         owner=owner,
     )
     closed = flat_step.close_markers(rewritten, overlapped=set(before))
-    return trace.without_dead_code(closed), moved
+    facts |= flat.facts_of_results()
+    facts |= facts.carried_over((new, old) for old, new in moved.items())
+    return trace.without_dead_code(closed), facts
 
 
 def _around_the_loop(

@@ -32,7 +32,7 @@ from offload_opt._compiler.step import (
     merge_scans,
     sink,
 )
-from offload_opt._compiler.step.obstacles import warn, whole_weights
+from offload_opt._compiler.step.obstacles import warn, whole_gradients, whole_weights
 from offload_opt._compiler.tracing import control_flow, link, trace
 
 Shards = Mapping[Value, Shard]
@@ -102,11 +102,13 @@ def rewrite_step(
     if parks_activations:
         graph, stacks = activations.to_host(after_a_pass(graph))
         facts |= Facts(on_host=stacks)
-    graph, facts = ahead.update_ahead(after_a_pass(graph), facts, _is_open)
-    graph, obstacles = sink.sink(after_a_pass(graph), facts, _is_open)
+    as_written, obstacles = after_a_pass(graph), list(whole_gradients(graph))
+    graph, facts = ahead.update_ahead(graph, facts, _is_open)
+    graph, facts, unsunk = sink.sink(after_a_pass(graph), facts, _is_open)
     graph = layer_fetch.into_scans(after_a_pass(graph), facts)
+    obstacles += unsunk
     if facts.on_host:
-        obstacles += whole_weights(graph, facts.on_host)
+        obstacles += whole_weights(as_written, graph, facts.on_host)
         graph = leaf_fetch.near_readers(after_a_pass(graph), facts.on_host)
     return _in_sequence(after_a_pass(graph)), obstacles
 

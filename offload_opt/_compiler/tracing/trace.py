@@ -90,7 +90,9 @@ class _Builder:
         if eqn.primitive in (rarely_changes_p, counter_p, sharded_as_p):
             return operands
         if self.deep and _is_plain_call(eqn):
-            return self.inline(eqn.params["jaxpr"], operands, source)
+            return self.inline(
+                eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands, source
+            )
         results = [Value(var.aval) for var in eqn.outvars]  # pyright: ignore[reportArgumentType]
         name, is_rare = eqn.primitive.name, not self.rare.isdisjoint(operands)
         if is_rare and name in ("convert_element_type", "clamp"):  # On its way to be an index.
@@ -130,9 +132,9 @@ def _passed_through(node: Node) -> dict[Value, Value]:
 
 
 def _is_plain_call(eqn: JaxprEqn) -> bool:
-    """A `jit` that pins no sharding. Inlining also keeps the host from sharing a callee."""
+    """A call that pins no sharding. Inlining also keeps the host from sharing a callee."""
     if eqn.primitive.name != "jit":
-        return False
+        return eqn.primitive.name in ("closed_call", "eval_jaxpr") and "call_jaxpr" in eqn.params
     shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     return not any(isinstance(s, jax.sharding.Sharding) for s in shardings)
 

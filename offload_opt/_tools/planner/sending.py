@@ -7,6 +7,7 @@ checkpoint policy compares primitives, equals nothing, and no error says so.
 import copyreg
 import importlib
 import io
+import marshal
 import pickle
 import re
 import sys
@@ -62,6 +63,8 @@ class _Pickler(cloudpickle.Pickler):
         self._homes = _homes()
 
     def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, types.CodeType):  # cloudpickle would drop the name of its file.
+            return marshal.loads, (marshal.dumps(obj),)
         home = self._homes.get(id(obj))
         if isinstance(obj, Primitive):
             if home is None:  # Its rules are in JAX's tables, so a copy would have none.
