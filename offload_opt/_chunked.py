@@ -53,9 +53,7 @@ def _run(fn: Callable[..., PyTree], size: int, axis: int, x: PyTree, *shared: Py
 
     def run_a_piece(arrays: list[Array]) -> PyTree:
         pairs = zip(weights.arrays, sums, strict=True)
-        given = (
-            w if total is None else _adding_to(lax.stop_gradient(w), total) for w, total in pairs
-        )
+        given = (w if total is None else _adding_to(w, total) for w, total in pairs)
         result = fn(rows.holding(arrays).tree(), *weights.holding(given).tree())
         _lengths(Flat.of(result), axis, "result")
         return result

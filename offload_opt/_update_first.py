@@ -2,17 +2,21 @@
 
 import dataclasses
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
 from offload_opt import _backends
-from offload_opt._flat import PyTree
+from offload_opt._backends import hints
+from offload_opt._compat import Array
+from offload_opt._flat import Flat, Path, PyTree
 from offload_opt._jit.jitted import jit
 from offload_opt._optimizer.transform import OffloadedTransformation, apply_any, engine_of
-from offload_opt._state import checks
+from offload_opt._state import checks, known
 from offload_opt._state.transfers import to_device
 
 Gradient = Callable[..., tuple[PyTree, PyTree]]
@@ -37,15 +41,20 @@ class Halves:
     def _keywords(self, grads: PyTree, seen: tuple) -> Mapping[str, object]:
         return self.extra(seen[0], to_device(grads), *seen[1]) if self.extra else {}
 
-    def differentiate(self, params: PyTree, state: PyTree, batch: tuple) -> tuple[PyTree, PyTree]:
-        """What the update will need, and what the user gets."""
+    def differentiate(
+        self, params: PyTree, state: PyTree, batch: tuple, given: PyTree = None
+    ) -> tuple[PyTree, PyTree]:
+        """What the update will need, and what the user gets.
+
+        `given` are the step's own parameters, whose sharding is known, if `params` are newer.
+        """
         results = self.gradient(to_device(params), *batch)
         if not isinstance(results, tuple) or len(results) != 2:
             raise TypeError(
                 "UpdateFirst needs a function that returns (value, gradients), such as "
                 "jax.value_and_grad(loss)."
             )
-        value, grads = results
+        value, grads = results[0], _sharded_like(results[1], params if given is None else given)
         if not self._waits_on_host:
             return grads, value
         keywords = self._keywords(grads, (value, batch))
@@ -63,12 +72,25 @@ class Halves:
     def step(
         self, params: PyTree, state: PyTree, pending: PyTree, seen: tuple, batch: tuple
     ) -> tuple[PyTree, PyTree, PyTree, PyTree]:
-        params, state = self.update(params, state, pending, seen)
-        return params, state, *self.differentiate(params, state, batch)
+        new = self.update(params, state, pending, seen)
+        return *new, *self.differentiate(*new, batch, params)
 
     def ordinary_step(self, params: PyTree, state: PyTree, batch: tuple) -> tuple[PyTree, ...]:
         grads, value = self.differentiate(params, state, batch)
         return *self.update(params, state, grads, (value, batch)), value
+
+
+def _sharded_like(grads: PyTree, params: PyTree) -> PyTree:
+    """No update follows in this step to decide that, and XLA could choose otherwise."""
+    flat, by_path = Flat.of(grads), dict(Flat.of(params, ()).items())
+
+    def like_its_parameter(path: Path, x: Array) -> Array:
+        param = by_path.get(path)
+        if param is None or param.shape != jnp.shape(x):
+            return x
+        return hints.shard_exactly(x, getattr(known.sharding_of(param), "spec", None))
+
+    return flat.holding(itertools.starmap(like_its_parameter, flat.items())).tree()
 
 
 class UpdateFirst:

@@ -67,6 +67,15 @@ CASES = {
         [dot("a", "x"), dot("b", "a"), transfer(1), transfer(2, after="done1")],
         "start1 a done1 start2 b done2",
     ),
+    "a small matmul is no fair share": (
+        [
+            "row = f32[1,8]{1,0} slice(x), slice={[0:1], [0:8]}",
+            f"a = f32[1,8]{{1,0}} dot(row, x), {DOT}",
+            *(dot("b", "x"), dot("c", "b"), dot("d", "c")),
+            *(transfer(1), transfer(2, after="done1")),
+        ],
+        "start1 row a b c done1 start2 d done2",
+    ),
     "a matmul is brought forward so that a loop hides its copy": (
         [f"loop = {A} while(x), condition=condition, body=body", dot("a", "x"), transfer(1, "a")],
         "a start1 loop done1",

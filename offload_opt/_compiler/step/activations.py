@@ -24,6 +24,7 @@ from offload_opt._compiler.tracing import control_flow, link, trace
 
 _WORTH_SENDING = 1 / 64
 """Of the largest. A smaller array, such as a norm's statistics, is not worth a transfer."""
+_MOVES = ("concatenate", "device_put", "iota", "slice", "split", "squeeze", "stack", "unstack")
 
 
 def is_backward(node: Node) -> bool:
@@ -65,8 +66,7 @@ def _saved(graph: Graph) -> list[Value]:
 
 
 def _only_restates(node: Node) -> bool:
-    is_a_move = node.name in ("device_put", "slice", "squeeze", "iota")
-    return is_a_move or rules.is_view(node) or node.name in rules.ELEMENTWISE
+    return node.name in _MOVES or rules.is_view(node) or node.name in rules.ELEMENTWISE
 
 
 def _can_be_sent(value: Value) -> bool:

@@ -80,7 +80,7 @@ def _stacks(graph: Graph, stored: Collection[Value], least: float) -> set[Value]
 
 def _is_or_holds_a_loop(eqn: JaxprEqn) -> bool:
     inner = (x for jaxpr in jaxprs_in_params(eqn.params) for x in open_jaxpr(jaxpr)[0].eqns)
-    is_loop = eqn.primitive.name in ("scan", "while")
+    is_loop = eqn.primitive.name in ("scan", "while") and eqn.params.get("length") != 1
     return is_loop or ("update" not in eqn.params and any(map(_is_or_holds_a_loop, inner)))
 
 

@@ -56,7 +56,8 @@ def run(nodes: Sequence[Node], known: dict[Value, Array], *, host: bool, view: V
 def run_node(node: Node, operands: list[Array], *, host: bool, view: View = None) -> list[Array]:
     if node.bodies:
         bodies = [functools.partial(run_graph, body, host=host) for body in node.bodies]
-        return control_flow.run(node, bodies, operands)
+        with context(node):
+            return control_flow.run(node, bodies, operands)
     results = bind(node, operands, view)
     if host and node.name in ("max", "min", "clamp"):
         return [_with_nans(results[0], operands)]

@@ -12,6 +12,8 @@ bound how many transfers are in flight; this only follows them. See `test_every_
 
 import heapq
 import itertools
+import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from offload_opt._hlo import editing, proto, scheduler
@@ -140,11 +142,16 @@ class _EarlyStartsLateEnds:
         self.instructions = {i.id: i for i in computation.instructions}
         self.place = {this: at for at, this in enumerate(order)}
         self.slow = {x for x in order if editing.is_slow(self.instructions[x], computations)}
+        self.effort = _efforts(self.slow, self.instructions, computations)
         self.loops = {x for x in order if self.instructions[x].opcode == "while"}
 
         all_ends = editing.ends(computation)
         self.end_of = {start: all_ends[start] for start in starts}
         self.ends = set(self.end_of.values())
+        self.size = {
+            self.end_of[x]: max(_device_bytes(self.instructions[x].shape), 1) for x in starts
+        }
+        """Of each transfer, by its end."""
         self.needs: dict[int, set[int]] = {}
         """What must still run before each start. `_start_what_is_near` brings it up to date."""
         for start in starts:
@@ -175,7 +182,7 @@ class _EarlyStartsLateEnds:
             yield from self._start_what_is_near()
             work = self._next_work()
             blocking = next(filter(self._blocks_a_start, self.running), None)
-            if blocking is not None and (work is None or self._is_overdue()):
+            if blocking is not None and (work is None or self._is_overdue(blocking)):
                 yield from self._end(blocking)
             elif work is not None:
                 if work in self.loops:
@@ -225,7 +232,42 @@ class _EarlyStartsLateEnds:
                 return True
         return False
 
-    def _is_overdue(self) -> bool:
-        """Whether the next transfer to end has had its share of the slow work."""
-        ended, passed = len(self.ends & self.picked), len(self.slow & self.picked)
-        return passed * len(self.ends) >= (ended + 1) * len(self.slow)
+    def _is_overdue(self, running: int) -> bool:
+        """Whether as large a share of the slow work is done as of the bytes, with its own."""
+        ended = (self.ends & self.picked) | {self.end_of[running]}
+        moved = sum(map(self.size.__getitem__, ended))
+        passed = sum(map(self.effort.__getitem__, self.slow & self.picked))
+        return passed * sum(self.size.values()) >= moved * sum(self.effort.values())
+
+
+def _device_bytes(shape: Message) -> int:
+    if shape.element_type == proto.TUPLE:
+        return sum(map(_device_bytes, shape.tuple_shapes))
+    return 0 if proto.is_on_host(shape, ()) else proto.nbytes(shape)
+
+
+def _efforts(
+    slow: set[int], instructions: Mapping[int, Message], computations: Mapping[int, Message]
+) -> dict[int, int]:
+    """The multiplications in each. What is no plain matmul counts as an average one."""
+    counts = {x: _multiplications(instructions[x], instructions, computations) for x in slow}
+    known = list(filter(None, counts.values())) or [1]
+    return {this: count or sum(known) // len(known) for this, count in counts.items()}
+
+
+def _multiplications(
+    i: Message, instructions: Mapping[int, Message], computations: Mapping[int, Message]
+) -> int:
+    if i.opcode == "fusion":
+        inside = {x.id: x for x in computations[i.called_computation_ids[0]].instructions}
+        return sum(_multiplications(x, inside, computations) for x in inside.values())
+    if i.opcode == "dot":
+        axes = i.dot_dimension_numbers.lhs_contracting_dimensions
+    elif i.custom_call_target.startswith("__cublas") and (
+        found := re.search(rb'"lhs_contracting_dimensions":\[([^]]*)', i.backend_config)
+    ):
+        axes = map(int, re.findall(rb"\d+", found[1]))
+    else:
+        return 0
+    left, result = instructions[i.operand_ids[0]].shape, (i.shape.tuple_shapes or [i.shape])[0]
+    return math.prod(result.dimensions) * math.prod(left.dimensions[axis] for axis in axes)
