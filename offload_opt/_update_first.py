@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -88,6 +89,7 @@ def _sharded_like(grads: PyTree, params: PyTree) -> PyTree:
         param = by_path.get(path)
         if param is None or param.shape != jnp.shape(x):
             return x
+        x = hints.on_mesh_of(jax.typeof(param), x)
         return hints.shard_exactly(x, getattr(known.sharding_of(param), "spec", None))
 
     return flat.holding(itertools.starmap(like_its_parameter, flat.items())).tree()

@@ -225,6 +225,23 @@ def retag(x: Array, space: _compat.Space) -> Array:
     return x if jax.typeof(x).memory_space == space else _retag_p.bind(x, space=space)
 
 
+_on_mesh_p = Primitive("offload_on_mesh")
+_on_mesh_p.def_abstract_eval(
+    lambda x, *, mesh: x.update(sharding=NamedSharding(mesh, PartitionSpec(*[None] * x.ndim)))
+)
+mlir.register_lowering(_on_mesh_p, lambda _, x, *, mesh: [x])
+
+
+def on_mesh_of(like: Type, x: Array) -> Array:
+    """`x`, typed as on the Auto mesh of `like`, so that it gets pinned.
+
+    Outside `set_mesh`, zeros have no mesh, and nor has a loop's sum that starts from them.
+    See `test_a_gradient_that_a_loop_sums_is_pinned`.
+    """
+    is_missing = has_hidden_sharding(like) and jax.typeof(x).sharding.mesh.empty
+    return _on_mesh_p.bind(x, mesh=like.sharding.mesh) if is_missing else x
+
+
 def is_on_host(x: Array) -> bool:
     return jax.typeof(x).memory_space == _compat.HOST
 

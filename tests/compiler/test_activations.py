@@ -12,7 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import offload_opt
+from offload_opt._optimizer.pending import Pending
+from offload_opt._tools.planner.targets import Target
+from offload_opt._update_first import Halves
 from tests.support import assert_close, examples, import_nnx, make_mesh, runtime
+from tests.support.compiling import with_limits
 from tests.support.scanned import OPTIMIZERS, Model, models
 
 parking = functools.partial(offload_opt.jit, activations="host")
@@ -126,3 +130,32 @@ def test_a_tpu_gets_the_same_program_and_a_warning():
 def test_an_unknown_place_is_refused():
     with pytest.raises(ValueError, match='Use "device" or "host"'):
         offload_opt.jit(dense, activations="cpu")
+
+
+def compile_chunks(name, first):
+    """Any collectives in host code, for a sharded batch and weights that are sharded otherwise."""
+    target, inner = Target(name, {"data": 2}), runtime.CLIPPED
+    tx = offload_opt.offload(inner, min_size=0, gradients="host", master_dtype=jnp.float32)
+    stack = target.abstract(
+        jax.ShapeDtypeStruct((3, 64, 32), jnp.bfloat16), jax.P(None, None, "data")
+    )
+    stack = offload_opt.to_host(stack, min_size=0)
+    x = target.abstract(jax.ShapeDtypeStruct((12, 64), jnp.bfloat16), jax.P("data"))
+    layer = offload_opt.chunked(lambda x, w: x + jnp.tanh(x @ w) @ w.T, 4)
+    halves = Halves(jax.value_and_grad(scanned(layer)), tx, parks=first)
+    arguments = [stack, offload_opt.abstract_state(tx, stack), (x,)]
+    if first:
+        reductions = [target.abstract(jax.ShapeDtypeStruct((), jnp.float32))]
+        arguments[2:2] = Pending(stack, reductions), ()
+    step = parking(
+        halves.step if first else halves.ordinary_step, donate_argnums=(0, 1, 2)[: 2 + first]
+    )
+    with with_limits(smallest_group=256, largest_whole_leaf=1024, smallest_piece=1024):
+        module = target.compile(step.trace(*arguments), overlap=False).module()
+    return [x.name for x in module.host_collectives()]
+
+
+@pytest.mark.compiler("cuda")
+@pytest.mark.parametrize("first", [False, True])
+def test_a_gradient_that_a_loop_sums_is_pinned(compiler, first):
+    assert compiler(compile_chunks, "H100", first) == []

@@ -37,7 +37,7 @@ def schedule(graph, ports, strategy, ready=(), backend=cpu.BACKEND, host_typed=f
 
 
 def moved_by(schedule):
-    return traffic.count(order(schedule, cpu.BACKEND), cpu.BACKEND)
+    return traffic.count(order(schedule, cpu.BACKEND), cpu.BACKEND, in_update=True)
 
 
 def names(nodes):

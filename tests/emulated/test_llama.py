@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -57,16 +56,10 @@ def expected(shape, optimizer):
     )
 
 
-def separated(params):
-    count = len(params["layers"]["q"])
-    layers = [jax.tree.map(lambda x, n=n: x[n], params["layers"]) for n in range(count)]
-    return params | {"layers": layers}
-
-
 def check(run):
     model, start, batches, want = expected(run.shape, run.optimizer)
     if not run.scanned:
-        start, want = separated(start), separated(want)
+        start, want = runtime.separated(start), runtime.separated(want)
     params = runtime.placed(start, run.devices)
     if run.weights == "host":
         params = offload_opt.to_host(params, min_size=4096)

@@ -36,6 +36,13 @@ def reference(loss, inner, start, batches):
     return jax.tree.map(np.array, params)
 
 
+def separated(params):
+    """A model's stacked layers as a list."""
+    count = len(params["layers"]["q"])
+    layers = [jax.tree.map(lambda x, n=n: x[n], params["layers"]) for n in range(count)]
+    return params | {"layers": layers}
+
+
 def placed(start, devices, dtype=jnp.bfloat16):
     """On one device, or with the last axis of each leaf divided among several."""
     mesh = jax.sharding.Mesh(jax.devices()[:devices], ("data",))

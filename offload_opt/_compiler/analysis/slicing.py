@@ -28,7 +28,7 @@ _REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
     "reduce_sum": lax.add,
 }
 _BROADCASTING = ("add", "broadcast_in_dim", "div", "max", "min", "mul", "sub")
-_AS_IS = ("bitcast_convert_type", "name", "reshard", "sharding_constraint")
+_AS_IS = ("bitcast_convert_type", "name", "offload_on_mesh", "reshard", "sharding_constraint")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -145,6 +145,9 @@ class Turn:
     """The inputs of the graph that are only a part of their operand."""
     writes: Mapping[int, Value]
     """By position, the results that are written over an input's slab."""
+    has_room: bool = False
+    """Whether the device can hold all of the turn's state at once. The backward pass sets the
+    step's peak, so a turn of the forward pass can."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

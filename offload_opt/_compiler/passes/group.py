@@ -26,7 +26,7 @@ def group(placed: Placement, backend: Backend, inner: Callable[[Update], Schedul
     update = placed.update
     groups = list(_Grouper(placed, backend, inner).groups())
     if update.turn:
-        return Schedule(update, pacing.within_turn(groups))
+        return Schedule(update, pacing.within_turn(groups, update.turn))
     paced = pacing.pace(groups, update.ready, placed.large)
     return Schedule(update, pacing.pair_calls(paced, update))
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 
 from offload_opt._compiler.ir.graph import Value
 from offload_opt._compiler.ir.schedule import Control, Group, Send
-from offload_opt._compiler.ir.update import Update
+from offload_opt._compiler.ir.update import Turn, Update
 
 
 def pace(groups: list[Group], ready: Mapping[Value, float], large: int) -> list[Group]:
@@ -63,8 +63,8 @@ def pair_calls(groups: list[Group], update: Update) -> list[Group]:
     return paired
 
 
-def within_turn(groups: list[Group]) -> list[Group]:
-    """For one turn of a loop: everything is in flight at once, unless all of it is streamed.
+def within_turn(groups: list[Group], turn: Turn) -> list[Group]:
+    """For one turn of a loop: all is in flight at once, unless it is streamed and room is short.
 
     Nothing overlaps the first transfer of a turn or the last, so small groups take both ends.
     Groups that need each other keep their order.
@@ -75,7 +75,8 @@ def within_turn(groups: list[Group]) -> list[Group]:
         peaked = rising[::2] + rising[1::2][::-1]  # 1 2 3 4 5 becomes 1 3 5 4 2.
         peaked.sort(key=lambda group: group.hosted)
         groups = [group for group in groups if not group.results] + peaked
-    in_flight = len(groups) + 1 if any(group.hosted for group in groups) else 2
+    is_all_at_once = turn.has_room or any(group.hosted for group in groups)
+    in_flight = len(groups) + 1 if is_all_at_once else 2
     return [dataclasses.replace(group, in_flight=in_flight) for group in groups]
 
 

@@ -10,6 +10,7 @@ A turn has the stages of `tracing.loops`:
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from offload_opt._backends import hints
 from offload_opt._compat import Array
 from offload_opt._compiler.analysis import rules, slicing
 from offload_opt._compiler.ir.graph import Graph, Node, Value, derived, readers
@@ -127,7 +128,8 @@ class ForwardLoop:
         for value, x in slabs.items():
             if value in self.parks:
                 slab = Slab(value.twin(), 0, self.reader.count)
-                stacks[value] = link.park_slab(x, stacks[value], index, slab)
+                stack = hints.on_mesh_of(value.aval, stacks[value])
+                stacks[value] = link.park_slab(x, stack, index, slab)
             else:
                 stacks[value] = slicing.write(stacks[value], x, index, 0)
         return carry._replace(stacks=list(stacks.values()))

@@ -95,9 +95,10 @@ class LayerWork:
         return buffers.to_overwrite(list(self.cuts), list(self.stacks), suits)
 
     def _state_of_parked_gradients(self) -> dict[Value, Value]:
-        hidden = [v for v in self.stacks if v in self.parked and hints.has_hidden_sharding(v.aval)]
+        parked = [value for value in self.stacks if value in self.parked]
         stored = [value for value in self.flat.graph.inputs if value.host_typed]
-        return sharding.state_of_same_leaf(self.flat.graph.nodes, stored, hidden) if hidden else {}
+        hidden = [value for value in stored if hints.has_hidden_sharding(value.aval)]
+        return sharding.state_of_same_leaf(self.flat.graph.nodes, hidden, parked) if hidden else {}
 
     def start(self, given: Arrays) -> Progress:
         self.given = given
@@ -197,6 +198,8 @@ class LayerWork:
         if value not in self.parked:
             return slicing.write(stack, self._with_its_sharding(value, x), layer.index, axis)
         stack = self._with_its_sharding(value, stack)
+        like = self.state_of.get(value, value).aval
+        x, stack = hints.on_mesh_of(like, x), hints.on_mesh_of(like, stack)
         return link.park_slab(x, stack, layer.index, self._slab(value, axis))
 
     def _operand(self, value: Value, axis: int | None, layer: _Layer) -> Array:
@@ -256,7 +259,13 @@ class LayerWork:
         writes = dict(enumerate(map(reads.index, targets)))
         strategy = marker.as_update().strategy
         update = extract.of_turn(
-            update_a_layer, operands, on_host, writes, strategy, self.flat.facts
+            update_a_layer,
+            operands,
+            on_host,
+            writes,
+            strategy,
+            self.flat.facts,
+            has_room=not self.gradients,
         )
         results = replay.bind(dataclasses.replace(marker, update=update), [layer.index, *arrays])
         layer.stacks.update(zip(written, results, strict=False))

@@ -70,13 +70,16 @@ def of_turn(
     writes: Mapping[int, int],
     strategy: Strategy,
     facts: Facts,
+    *,
+    has_room: bool = False,
 ) -> Update:
     """`fn(index, *operands)` as one turn. `writes` maps results to the operands they replace."""
     index_type = jax.ShapeDtypeStruct((), jnp.int32)
     graph = trace.trace(fn, [index_type, *(operand.type for operand in operands)])
     index, *inputs = graph.inputs
     slabs = {value: x.slab for value, x in zip(inputs, operands, strict=True) if x.slab}
-    turn = Turn(index, slabs, {result: inputs[operand] for result, operand in writes.items()})
+    replaced = {result: inputs[operand] for result, operand in writes.items()}
+    turn = Turn(index, slabs, replaced, has_room)
     ports = Ports([False, *(operand.on_host for operand in operands)], results_on_host)
     outer = [index, *(operand.value for operand in operands)]
     update = of_graph(graph, outer, ports, strategy, Facts(weights=facts.weights))

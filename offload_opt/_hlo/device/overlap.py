@@ -233,7 +233,12 @@ class _EarlyStartsLateEnds:
         return False
 
     def _is_overdue(self, running: int) -> bool:
-        """Whether as large a share of the slow work is done as of the bytes, with its own."""
+        """Whether as large a share of the slow work is done as of the bytes, with its own.
+
+        The last slow work is kept for the transfers that this one holds up.
+        """
+        if len(self.slow - self.picked) == 1 and len(self.slow) > 1:
+            return True
         ended = (self.ends & self.picked) | {self.end_of[running]}
         moved = sum(map(self.size.__getitem__, ended))
         passed = sum(map(self.effort.__getitem__, self.slow & self.picked))
