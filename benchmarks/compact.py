@@ -1,7 +1,6 @@
 """`state_bits=8` against float32 state: held-out loss, and the kernel's speed on the host's CPU."""
 
 import argparse
-import functools
 import pathlib
 import statistics
 import tempfile
@@ -15,10 +14,11 @@ import optax
 import offload_opt
 from benchmarks import timing
 from offload_opt import _compat
-from recipes import data, llama
+from offload_opt._models.presets import PRESETS
+from recipes import data
 
 OPTIMIZERS = {"AdamW": (optax.adamw, 3e-3), "Lion": (optax.lion, 5e-4)}
-CONFIG = llama.PRESETS["tiny"]
+MODEL = PRESETS["tiny"]
 
 
 def held_out_losses(name: str, bits: int | None, steps: int, seeds: int) -> list[float]:
@@ -26,10 +26,7 @@ def held_out_losses(name: str, bits: int | None, steps: int, seeds: int) -> list
     factory, peak = OPTIMIZERS[name]
     rate = optax.warmup_cosine_decay_schedule(peak / 10, peak, steps // 10, steps, peak / 10)
     inner = optax.chain(optax.clip_by_global_norm(1.0), factory(rate))
-    tx, loss = (
-        offload_opt.offload(inner, min_size=0, state_bits=bits),
-        functools.partial(llama.loss, CONFIG),
-    )
+    tx, loss = offload_opt.offload(inner, min_size=0, state_bits=bits), MODEL.loss
     step = offload_opt.jit(
         lambda p, s, x: tx.apply(jax.grad(loss)(p, x), s, p), donate_argnums=(0, 1)
     )
@@ -38,7 +35,7 @@ def held_out_losses(name: str, bits: int | None, steps: int, seeds: int) -> list
     found, evaluate = [], jax.jit(loss)
     with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()[:1]), ("data",))):
         for seed in range(seeds):
-            params: Any = llama.init(CONFIG, jax.random.key(seed))
+            params: Any = MODEL.init(jax.random.key(seed))
             state = tx.init(params)
             for number in range(steps):
                 params, state = step(params, state, corpus.batch(seed, number, 8))

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from offload_opt._models.models import Transformer
+from offload_opt._models.decoder import Decoder
 
 
 def contenders(shapes: Sequence[tuple[int, ...]]) -> dict[str, Callable[[], Any]]:
@@ -43,7 +43,7 @@ def contenders(shapes: Sequence[tuple[int, ...]]) -> dict[str, Callable[[], Any]
     return found
 
 
-def llama_step(model: Transformer, batch: int, length: int) -> Callable[[], None]:
+def llama_step(model: Decoder, batch: int, length: int) -> Callable[[], None]:
     """The same Llama under torchao's offload. Its state is bfloat16, with no master weights."""
     torch: Any = importlib.import_module("torch")
     if not torch.cuda.is_available():
@@ -63,7 +63,7 @@ def llama_step(model: Transformer, batch: int, length: int) -> Callable[[], None
 
 
 def llama(
-    model: Transformer, batch: int, length: int, device: str
+    model: Decoder, batch: int, length: int, device: str
 ) -> tuple[list[Any], Callable[[], Any]]:
     """The weights, and the loss on one batch, with the shapes and the matmuls of `model`."""
     torch: Any = importlib.import_module("torch")
@@ -77,19 +77,30 @@ def llama(
     def norm(x: Any, gain: Any) -> Any:
         return nn.rms_norm(x, gain.shape, gain, 1e-5)
 
+    half = model.head // 2
+    speeds = model.rotation.rope_theta ** (-torch.arange(half, device=device) / half)
+    angles = torch.arange(length, device=device)[:, None] * speeds
+    cos, sin = angles.cos().bfloat16(), angles.sin().bfloat16()
+
+    def rotate(x: Any) -> Any:
+        a, b = x.chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
+
     def layer(x: Any, w: Any) -> Any:
-        y, split = norm(x, w["norms"][0]), (batch, length, -1, model.width // model.heads)
+        y, split = norm(x, w["attention_gain"]), (batch, length, -1, model.width // model.heads)
         q, k, v = ((y @ w[name]).view(split).transpose(1, 2) for name in "qkv")
-        mixed = nn.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        mixed = nn.scaled_dot_product_attention(
+            rotate(q), rotate(k), v, is_causal=True, enable_gqa=True
+        )
         x = x + mixed.transpose(1, 2).flatten(2) @ w["out"]
-        y = norm(x, w["norms"][1])
+        y = norm(x, w["mlp_gain"])
         return x + (nn.silu(y @ w["gate"]) * (y @ w["up"])) @ w["down"]
 
     def loss() -> Any:
         x = nn.embedding(tokens, params["embed"])
         for w in params["layers"]:
             x = remat(layer, x, w, use_reentrant=False)
-        logits = norm(x, params["norm"]) @ params["head"].T
+        logits = norm(x, params["gain"]) @ params["head"]
         return nn.cross_entropy(logits.float().flatten(0, 1), tokens.roll(-1, 1).flatten())
 
     return jax.tree.leaves(params), loss

@@ -10,12 +10,12 @@ import optax
 import pytest
 
 import offload_opt
-from offload_opt._models.models import Transformer
 from offload_opt._tools.planner.targets import Target
 from tests.support import assert_close, import_nnx, make_mesh, plain_apply, races, runtime
 from tests.support.compiling import with_limits
 from tests.support.forms import FORMS, Form, scan
 from tests.support.scanned import Model
+from tests.support.transformer import Transformer
 from tests.support.xla_pass import needs_pass
 
 TINY = Transformer(4, 16, 32, 2, 1, 32, positions=0, gated=True, tied=False)

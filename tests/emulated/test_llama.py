@@ -12,9 +12,9 @@ import offload_opt
 from offload_opt._backends import cuda, gate
 from offload_opt._hlo import hook
 from offload_opt._hlo.device import lifetimes
-from offload_opt._models.models import Transformer
 from tests.support import runtime
 from tests.support.compiling import with_limits
+from tests.support.transformer import Transformer
 
 pytestmark = pytest.mark.emulated
 OPTIMIZERS = {

@@ -1,4 +1,4 @@
-"""The transformers that `offload-opt plan --model` compiles."""
+"""A plain decoder, as a user might write it, for tests of the compiler."""
 
 from __future__ import annotations
 
@@ -112,31 +112,3 @@ class Transformer:
 
 def _norm(x: jax.Array, gain: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-5) * gain
-
-
-def gpt2(layers: int, width: int, heads: int, vocab: int = 50257, hidden: int = 0) -> Transformer:
-    hidden = hidden or 4 * width
-    return Transformer(
-        *(layers, width, hidden, heads, heads, vocab, 1024),
-        gated=False,
-        tied=True,
-        vectors=7 * width + hidden,
-    )
-
-
-def _llama(layers: int, width: int, hidden: int, heads: int, tied: bool = False) -> Transformer:
-    return Transformer(layers, width, hidden, heads, 8, 128256, 0, gated=True, tied=tied)
-
-
-PRESETS = {
-    "distilgpt2": gpt2(6, 768, 12),
-    "gpt2": gpt2(12, 768, 12),
-    "gpt2-medium": gpt2(24, 1024, 16),
-    "gpt2-large": gpt2(36, 1280, 20),
-    "gpt2-xl": gpt2(48, 1600, 25),
-    "llama-1b": _llama(16, 2048, 8192, 32, tied=True),
-    "llama-3b": _llama(28, 3072, 8192, 24, tied=True),
-    "llama-7b": Transformer(32, 4096, 11008, 32, 32, 32000, 0, gated=True, tied=False),
-    "llama-8b": _llama(32, 4096, 14336, 32),
-    "llama-70b": _llama(80, 8192, 28672, 64),
-}

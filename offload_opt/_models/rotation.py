@@ -24,13 +24,13 @@ class Rotation:
     beta_fast: float = 32.0
     attention_factor: float | None = None
 
-    def apply(self, x: jax.Array) -> jax.Array:
-        """`x` is shaped (sequences, tokens, heads, width)."""
+    def apply(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """`x` is shaped (rows, tokens, heads, width), and `positions` (rows, tokens)."""
         half = x.shape[-1] // 2
         speeds = self.rope_theta ** (-np.arange(half) / half)
         slowed = np.clip(self._share_slowed(speeds), 0, 1)
         speeds *= 1 - slowed + slowed / self.factor
-        angles = jnp.arange(x.shape[1])[:, None, None] * speeds.astype(np.float32)
+        angles = positions[..., None, None] * speeds.astype(np.float32)
         cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
         turned = jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
         if self.rope_type == "yarn":

@@ -1,0 +1,42 @@
+"""Causal attention, by cuDNN or in plain JAX. Neither needs memory for all pairs of tokens."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from offload_opt._models import blocked_attention
+from offload_opt._models.config import Config
+
+
+def attend(config: Config, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Each is shaped (rows, tokens, heads, width). Several queries may share a key's head."""
+    length = q.shape[1]
+    window = config.window if config.window and config.window < length else None
+    if config.attention == "plain" and length > config.attention_block:
+        return blocked_attention.attend(q, k, v, window, config.attention_block)
+    return jax.nn.dot_product_attention(
+        *(q, k, v),
+        is_causal=True,
+        local_window_size=(window - 1, 0) if window else None,
+        implementation="cudnn" if config.attention == "cudnn" else "xla",
+    )
+
+
+def has_cudnn(config: Config, length: int, dtype: DTypeLike) -> bool:
+    """Whether this machine runs cuDNN's fused kernel, forwards and backwards, at this size."""
+    if jax.default_backend() != "gpu":
+        return False
+    fused = dataclasses.replace(config, attention="cudnn")
+
+    def total(q: jax.Array) -> jax.Array:
+        keys = q[:, :, : config.kv_heads]
+        return attend(fused, q, keys, keys).sum()
+
+    try:
+        queries = jnp.ones((1, length, config.heads, config.head), dtype)
+        jax.jit(jax.grad(total))(queries).block_until_ready()
+    except (NotImplementedError, RuntimeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,115 @@
+"""A decoder in plain JAX: its parameters, and its loss."""
+
+import dataclasses
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh
+from jax.typing import ArrayLike, DTypeLike
+
+from offload_opt._compat import Shape
+from offload_opt._flat import PyTree
+from offload_opt._models import loss, parts, sharding, stack
+from offload_opt._models.config import Config
+from offload_opt._models.layer import Layer, Places
+from offload_opt._models.parts import Shapes, Weights
+
+_LONGEST_WHOLE_ROW = 4096
+_MOST_PARAMETERS = 2 * 10**12
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder(Config):
+    """Its parameters are a dictionary, in which "layers" holds each layer's, stacked for `scan`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.size > _MOST_PARAMETERS:
+            raise ValueError(f"That is {self.size:.1e} parameters, and the most is 2e12.")
+
+    @property
+    def layer(self) -> Layer:
+        return Layer(self)
+
+    @property
+    def size(self) -> int:
+        in_a_layer = sum(map(math.prod, self.layer.shapes().values()))
+        return self.layers * in_a_layer + sum(map(math.prod, self._outer_shapes().values()))
+
+    def with_micro_batch(self, rows: int, length: int) -> Self:
+        """With pieces of this many rows on each device, or of part of a row if rows are long."""
+        piece = rows * length if length <= _LONGEST_WHOLE_ROW else _LONGEST_WHOLE_ROW
+        return dataclasses.replace(self, piece_tokens=piece)
+
+    def parameters(
+        self,
+        dtype: DTypeLike = jnp.float32,
+        stacked: bool = True,
+        mesh: Mesh | AbstractMesh | None = None,
+    ) -> PyTree:
+        """Abstract arrays, sharded over `mesh`. Unless `stacked`, the layers are a list."""
+
+        def abstract(shapes: Shapes, *leading: int) -> dict[str, jax.ShapeDtypeStruct]:
+            arrays = {}
+            for name, shape in shapes.items():
+                whole = (*leading, *shape)
+                placed = None if mesh is None else sharding.of_weight(mesh, whole)
+                arrays[name] = jax.ShapeDtypeStruct(whole, dtype, sharding=placed)
+            return arrays
+
+        shapes = self.layer.shapes()
+        if stacked:
+            layers = abstract(shapes, self.layers)
+        else:
+            layers = [abstract(shapes) for _ in range(self.layers)]
+        return {**abstract(self._outer_shapes()), "layers": layers}
+
+    def init(self, key: jax.Array) -> PyTree:
+        """Fresh float32 parameters."""
+        in_a_layer, outer = self.layer.shapes(), self._outer_shapes()
+        keys = iter(jax.random.split(key, len(in_a_layer) + len(outer)))
+
+        def fresh(name: str, shape: Shape) -> jax.Array:
+            if name.endswith(("gain", "bias", "shift")):
+                return jnp.full(shape, name.endswith("gain"), jnp.float32)
+            return 0.02 * jax.random.normal(next(keys), shape)
+
+        layers = {name: fresh(name, (self.layers, *shape)) for name, shape in in_a_layer.items()}
+        return {name: fresh(name, shape) for name, shape in outer.items()} | {"layers": layers}
+
+    def features(self, params: PyTree, tokens: jax.Array) -> jax.Array:
+        """What the last layer makes of `tokens`, which are shaped (rows, length)."""
+        places = Places(jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape))
+        x = parts.look_up(self, params["embed"], tokens)
+        if self.positions:
+            x += parts.look_up(self, params["positions"], places.positions % self.positions)
+        return stack.run(self.layer, sharding.by_row(x), places, params["layers"])
+
+    def logits(self, params: PyTree, tokens: jax.Array) -> jax.Array:
+        return loss.logits(self, self.features(params, tokens), self._head_weights(params))
+
+    def loss(self, params: PyTree, tokens: jax.Array, count: ArrayLike | None = None) -> jax.Array:
+        """The sum over the scored tokens, divided by `count` or else by their number.
+
+        Each token but a row's first is predicted. One that is stored as `~token`, and so is
+        negative, is read and not scored.
+        """
+        inputs, targets = jnp.maximum(tokens, ~tokens)[:, :-1], tokens[:, 1:]
+        features = self.features(params, inputs)
+        total = loss.of_tokens(self, features, targets, self._head_weights(params)).sum()
+        return total / ((targets >= 0).sum().clip(1) if count is None else count)
+
+    def _outer_shapes(self) -> Shapes:
+        shapes: Shapes = {"embed": (self.vocab, self.width)}
+        shapes |= parts.norm_shapes(self, "", self.width)
+        if not self.tied:
+            shapes["head"] = self.width, self.vocab
+        if self.positions:
+            shapes["positions"] = self.positions, self.width
+        return shapes
+
+    def _head_weights(self, params: PyTree) -> Weights:
+        names = *parts.norm_shapes(self, "", self.width), "embed" if self.tied else "head"
+        return {name: params[name] for name in names}

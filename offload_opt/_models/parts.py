@@ -1,0 +1,63 @@
+"""The parts that work on each token alone. Each finds its weights by name in a flat dictionary."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from offload_opt._compat import Shape
+from offload_opt._models import sharding
+from offload_opt._models.config import Config
+
+Weights = Mapping[str, jax.Array]
+Shapes = dict[str, Shape]
+
+
+def dense_shapes(config: Config, **matrices: Shape) -> Shapes:
+    biases = {f"{name}_bias": matrices[name][1:] for name in config.biases if name in matrices}
+    return matrices | biases
+
+
+def dense(x: jax.Array, weights: Weights, name: str) -> jax.Array:
+    product = x @ weights[name]
+    if (bias := weights.get(f"{name}_bias")) is not None:
+        product += bias
+    return sharding.by_row(product)
+
+
+def norm_shapes(config: Config, prefix: str, width: int) -> Shapes:
+    names = {"rms": ("gain",), "layer": ("gain", "shift"), "bare": ()}[config.norm]
+    return {prefix + name: (width,) for name in names}
+
+
+def norm(config: Config, x: jax.Array, weights: Weights, prefix: str) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    if config.norm != "rms":
+        wide -= wide.mean(-1, keepdims=True)
+    scale = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + config.epsilon)
+    normed = (wide * scale).astype(x.dtype)
+    if config.norm != "bare":
+        normed *= weights[f"{prefix}gain"]
+    return normed + weights[f"{prefix}shift"] if config.norm == "layer" else normed
+
+
+def mlp_shapes(config: Config) -> Shapes:
+    widening = config.width, config.hidden
+    gate = {"gate": widening} if config.gated else {}
+    return dense_shapes(config, **gate, up=widening, down=widening[::-1])
+
+
+def mlp(config: Config, x: jax.Array, weights: Weights) -> jax.Array:
+    if config.gated:
+        hidden = jax.nn.silu(dense(x, weights, "gate")) * dense(x, weights, "up")
+    else:
+        hidden = jax.nn.gelu(dense(x, weights, "up"))
+    return dense(hidden, weights, "down")
+
+
+def look_up(config: Config, table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The rows of an embedding."""
+    if not config.needs_pieces(tokens.size // sharding.devices(table)):
+        return table[tokens]
+    # A big step sums thousands of gradients for a common token, and 16 bits would stop growing.
+    return table.astype(jnp.float32)[tokens].astype(table.dtype)
