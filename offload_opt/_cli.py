@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import functools
 import importlib
 import json
 import math
@@ -10,20 +9,21 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-import jax
-import jax.numpy as jnp
 import optax
 
 from offload_opt import _compat
-from offload_opt._flat import PyTree
 from offload_opt._hardware import chips
-from offload_opt._models import configs, models
+from offload_opt._models import configs
+from offload_opt._models.config import LIMITS
+from offload_opt._models.decoder import Decoder
+from offload_opt._models.presets import PRESETS
 from offload_opt._optimizer.transform import offload
 from offload_opt._tools import doctor
-from offload_opt._tools.planner import job, plan, search
-from offload_opt._tools.planner.choices import CHOICES
+from offload_opt._tools.planner import decoders, job, plan, search
 from offload_opt._tools.planner.estimate import Estimate
 from offload_opt._tools.planner.report import Plan
+from offload_opt._training import muon
+from offload_opt._training.choices import CHOICES
 from offload_opt._units import printable
 
 OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {
@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     ).add_argument
     what = sub.add_mutually_exclusive_group(required=True)
     what.add_argument(
-        "--model", help=f"a Hugging Face id, a config.json, or one of {', '.join(models.PRESETS)}"
+        "--model", help=f"a Hugging Face id, a config.json, or one of {', '.join(PRESETS)}"
     )
     what.add_argument(
         "--step",
@@ -80,7 +80,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--device-memory", metavar="SIZE", help="each device's memory, for a GPU not listed")
     add("--strategy", choices=list(CHOICES), help="compile only this one")
     add("--accumulate", type=_count(2**16), default=1, help="micro-batches of --batch in a step")
-    add("--batch", type=_count(_MOST_SEQUENCES), help="sequences a step (default: one a device)")
+    add(
+        "--batch",
+        type=_count(_MOST_SEQUENCES),
+        help="sequences in a micro-batch (default: one a device)",
+    )
     add("--seq-len", type=_count(_MOST_TOKENS), default=1024, help="default: 1024")
     add(
         "--dtype",
@@ -136,29 +140,24 @@ def _progress(line: str) -> None:
 def _optimizer(args: argparse.Namespace) -> optax.GradientTransformation:
     inner = OPTIMIZERS[args.optimizer]()
     if args.optimizer == "muon" and not (args.step or args.separate_layers):
-        # Optax would take the leaves of two axes, which are not the stacked layers' matrices.
-        layers = optax.contrib.MuonDimensionNumbers(1, 2)
-        pick = functools.partial(jax.tree.map, lambda x: layers if x.ndim == 3 else None)
-        inner = optax.contrib.muon(1e-4, muon_weight_dimension_numbers=pick)
+        inner = muon.on_stacks(1e-4)
     inner = optax.chain(optax.clip_by_global_norm(1.0), inner) if args.clip else inner
     return offload(inner, master_dtype=None if args.dtype == "float32" else "float32")
 
 
-def _job(
-    args: argparse.Namespace, loss: Callable[..., object], params: PyTree, tx: PyTree, batch: PyTree
-) -> job.Job:
-    task = plan.prepare(
-        *(loss, params, tx, [batch], args.target, args.devices, args.mesh),
+def _model_job(args: argparse.Namespace, model: Decoder, batch: int) -> job.Job:
+    return decoders.prepare(
+        dataclasses.replace(model, remat=not args.no_remat),
+        _optimizer(args),
+        decoders.Rows(batch, args.seq_len, args.accumulate),
+        dtype=args.dtype,
+        target=args.target,
+        devices=args.devices,
+        mesh=args.mesh,
+        stacked=not args.separate_layers,
         host_memory=args.host_memory,
         device_memory=args.device_memory,
     )
-    return dataclasses.replace(task, accumulate=args.accumulate)
-
-
-def _model_job(args: argparse.Namespace, model: models.Transformer, batch: int) -> job.Job:
-    params = model.parameters(args.dtype, stacked=not args.separate_layers)
-    tokens, remat = jax.ShapeDtypeStruct((batch, args.seq_len), jnp.int32), not args.no_remat
-    return _job(args, lambda p, t: model.loss(p, t, remat), params, _optimizer(args), tokens)
 
 
 def _step_job(args: argparse.Namespace) -> job.Job:
@@ -178,7 +177,13 @@ def _step_job(args: argparse.Namespace) -> job.Job:
     if not isinstance(parts, tuple) or len(parts) not in (3, 4):
         raise TypeError(contract)
     loss, params, batch = parts[:3]
-    return _job(args, loss, params, parts[3] if len(parts) == 4 else _optimizer(args), batch)
+    tx = parts[3] if len(parts) == 4 else _optimizer(args)
+    task = plan.prepare(
+        *(loss, params, tx, [batch], args.target, args.devices, args.mesh),
+        host_memory=args.host_memory,
+        device_memory=args.device_memory,
+    )
+    return dataclasses.replace(task, accumulate=args.accumulate)
 
 
 def _plan(args: argparse.Namespace) -> int:
@@ -186,7 +191,7 @@ def _plan(args: argparse.Namespace) -> int:
         raise ValueError("--largest needs --model: it cannot resize your own step.")
     if not (args.target or args.device_memory):
         raise ValueError("Name a chip with --target, or give a GPU's --device-memory.")
-    model: PyTree = None if args.step else configs.find(args.model)
+    model = None if args.step else configs.find(args.model)
     if model:
         _progress(f"{args.model} has {model.size:,} parameters.")
     devices = args.devices or math.prod((args.mesh or {}).values())
@@ -195,14 +200,12 @@ def _plan(args: argparse.Namespace) -> int:
     extras: dict[str, dict[str, int]] = {}
 
     def one(strategy: str) -> Estimate:
-        if not (model and args.largest):
+        if model is None or not args.largest:
             return plan.estimate(task, strategy, args.timeout, _progress)
-        by_depth = args.largest == "model"
+        base, by_depth = model, args.largest == "model"
 
-        def sized(n: int) -> tuple[models.Transformer, int]:
-            return (
-                (dataclasses.replace(model, layers=n), batch) if by_depth else (model, n * devices)
-            )
+        def sized(n: int) -> tuple[Decoder, int]:
+            return (dataclasses.replace(base, layers=n), batch) if by_depth else (base, n * devices)
 
         def measure(n: int) -> Estimate:
             label = f"{n} layers" if by_depth else f"batch {n * devices}"
@@ -214,7 +217,7 @@ def _plan(args: argparse.Namespace) -> int:
             )
 
         start, limit = (
-            (model.layers, models.LIMITS["layers"]) if by_depth else (1, _MOST_SEQUENCES // devices)
+            (model.layers, LIMITS["layers"]) if by_depth else (1, _MOST_SEQUENCES // devices)
         )
         found, estimate = search.largest(measure, start, limit, task.chip.memory)
         if found:
@@ -235,7 +238,7 @@ def _print(result: Plan, largest: dict[str, dict[str, int]], args: argparse.Name
         # Each strategy has its own size, so the fastest one means nothing.
         sizes = {k: (v["parameters"], v["batch"]) for k, v in largest.items()}
         best = {k for k, size in sizes.items() if size == max(sizes.values())}
-        result = dataclasses.replace(result, _candidates=tuple(best))
+        result = dataclasses.replace(result, _candidates=tuple(best), tokens=None)
     if args.json:
         report = result.to_dict()
         for row in report["strategies"] if args.largest else ():
@@ -243,6 +246,8 @@ def _print(result: Plan, largest: dict[str, dict[str, int]], args: argparse.Name
         print(json.dumps(report, indent=2))
         return
     print(result)
+    if args.model and chips.find(args.target, result.capacity).platform == "cuda":
+        print(f"\n{decoders.ATTENTION_NOTE}")
     if args.largest:
         print(f"\nLargest {args.largest} that fits, which each row above describes:")
         for strategy in (row.strategy for row in result.strategies):

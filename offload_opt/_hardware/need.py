@@ -81,15 +81,17 @@ class Need:
     state_sizes: tuple[int, ...] = ()
     staging_sizes: tuple[int, ...] = ()
     """The arrays that make up `state` and `staging`, if known. They decide a pool's gaps."""
+    activations: int = 0
+    """Those that wait on the host for the backward pass."""
 
     @property
     def arrays(self) -> int:
-        return self.state + self.gradients + self.save_copy
+        return self.state + self.gradients + self.activations + self.save_copy
 
     def pool_size(self, pool: Pool) -> int:
         """What one device's pool comes to. A step keeps all its own arrays in one block."""
         state = self.state_sizes or (self.state,)
-        return pool.size_for([*state, self.gradients, self.save_copy])
+        return pool.size_for([*state, self.gradients + self.activations, self.save_copy])
 
     def ram(self, pool: Pool | None) -> int:
         """For the whole host, with one process for all its devices."""
@@ -105,6 +107,7 @@ class Need:
         parts = {
             "state": self.state,
             "waiting gradients": self.gradients,
+            "activations": self.activations,
             "staging": self.staging,
             "a copy for saving": self.save_copy,
         }

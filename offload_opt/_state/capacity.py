@@ -84,14 +84,14 @@ def require_room(
     else:
         sizes = [total // len(new)]
     need = Need(sum(sizes), devices=len(new))
-    if shortage := _shortage(need):
+    if shortage := shortage_of(need):
         amount = f"{format_bytes(total)} ({total:,} bytes)"
         raise MemoryError(f"The offloaded state needs {amount} on this host, and {shortage}")
     # The gaps between arrays are an estimate too, since they depend on the pool's history.
     in_step = dataclasses.replace(
         need, gradients=gradients, staging=staging if pool else 0, state_sizes=tuple(sizes)
     )
-    if shortage := _shortage(in_step):
+    if shortage := shortage_of(in_step):
         message = f"The state fits, but a step may need {in_step}, and {shortage}"
         warnings.warn(message, stacklevel=2)
     _most_arrays[:] = max(_most_arrays, sizes, key=sum)
@@ -105,7 +105,7 @@ def shortage_for_a_copy(leaves: Iterable[jax.Array]) -> str | None:
         return None
     held = _held_sizes() if _backends.likely().pool() else []
     sizes = (*held, *copied)
-    return _shortage(Need(sum(sizes), devices=len(copies), state_sizes=sizes))
+    return shortage_of(Need(sum(sizes), devices=len(copies), state_sizes=sizes))
 
 
 def staging_for(params: Iterable[jax.ShapeDtypeStruct]) -> int:
@@ -128,7 +128,7 @@ def _held_sizes() -> list[int]:
     return max(_sizes_by_device(jax.live_arrays()).values(), key=sum, default=[])
 
 
-def _shortage(need: Need) -> str | None:
+def shortage_of(need: Need) -> str | None:
     """Why `need` does not fit under the present settings, and what to do. None if it fits."""
     pool, ram = _backends.likely().pool(), ram_for_pools(need.devices)
     is_over_limit = pool is not None and need.pool_size(pool) > pool.limit

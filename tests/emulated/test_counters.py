@@ -12,10 +12,10 @@ import pytest
 
 import offload_opt
 from offload_opt._hardware.need import PREALLOCATE, PROCESS_BYTES
-from offload_opt._models.models import Transformer
 from offload_opt._state import capacity
-from offload_opt._tools.planner.choices import CHOICES
+from offload_opt._training.choices import CHOICES
 from tests.softgpu import counters
+from tests.support.transformer import Transformer
 
 pytestmark = pytest.mark.emulated
 

@@ -12,10 +12,12 @@ import pytest
 import offload_opt
 from offload_opt import _cli, _compat
 from offload_opt._hardware import chips, rates
-from offload_opt._models import configs, models
-from offload_opt._tools.planner import child, dump, search, targets
-from offload_opt._tools.planner.choices import CHOICES
+from offload_opt._models import configs, presets
+from offload_opt._models.decoder import Decoder
+from offload_opt._tools.planner import child, decoders, dump, search, targets
 from offload_opt._tools.planner.estimate import Estimate
+from offload_opt._training.choices import CHOICES
+from offload_opt._training.routes import Route
 from tests.support import compiling
 
 GIB = 2**30
@@ -107,7 +109,7 @@ def test_json_for_a_users_step_on_a_mesh(capsys):
 
 
 def compile_small_model(name, devices):
-    target, model = targets.Target(name, {"data": devices}), models.gpt2(1, 64, 2, vocab=256)
+    target, model = targets.Target(name, {"data": devices}), presets.gpt2(1, 64, 2, vocab=256)
     args = jax.tree.map(
         target.abstract, (model.parameters(), jax.ShapeDtypeStruct((1, 16), jnp.int32))
     )
@@ -154,7 +156,7 @@ def test_unknown_targets_and_missing_compilers(capsys, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_config_files(tmp_path, encoding):
     (tmp_path / "config.json").write_text("\r\n" + json.dumps(CONFIG, indent=1), encoding)
-    assert configs.find(str(tmp_path)) == models.gpt2(2, 64, 2, vocab=2048)
+    assert configs.find(str(tmp_path)) == presets.gpt2(2, 64, 2, vocab=2048)
 
 
 def test_a_config_with_its_own_head_width(tmp_path):
@@ -192,7 +194,7 @@ def test_absurd_config_files(tmp_path, content, message):
     [("gpt2-xl", 1.558), ("llama-7b", 6.74), ("llama-8b", 8.03), ("llama-70b", 70.6)],
 )
 def test_presets_have_their_published_sizes(name, billions):
-    assert models.PRESETS[name].size == pytest.approx(billions * 1e9, rel=2e-3)
+    assert presets.PRESETS[name].size == pytest.approx(billions * 1e9, rel=2e-3)
 
 
 @pytest.mark.parametrize("reports_peak", [True, False])
@@ -252,7 +254,7 @@ def test_families_have_their_published_sizes(tmp_path, config, size):
     keys = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers")
     keys += ("num_attention_heads", "num_key_value_heads", "vocab_size", "head_dim")
     (tmp_path / "config.json").write_text(json.dumps(dict(zip(keys, config, strict=True))))
-    assert configs.find(str(tmp_path)).size == pytest.approx(size, abs=config[1])
+    assert configs.find(str(tmp_path)).size == size
 
 
 def test_a_hub_id_takes_only_the_config(tmp_path, monkeypatch):
@@ -261,7 +263,7 @@ def test_a_hub_id_takes_only_the_config(tmp_path, monkeypatch):
     monkeypatch.setattr(
         pytest.importorskip("huggingface_hub"), "hf_hub_download", lambda *x: files[x]
     )
-    assert configs.find("some/model") == models.gpt2(2, 64, 2, vocab=2048)
+    assert configs.find("some/model") == presets.gpt2(2, 64, 2, vocab=2048)
     with pytest.raises(ValueError, match="hf auth login"):
         configs.find("some/other")
 
@@ -330,3 +332,56 @@ def test_one_strategy_with_micro_batches():
     assert (row.fits, row.changes_numbers) == (True, True)
     assert row.host_peak >= (4 + 2 + 4) * 512 * 512
     assert row.link_bytes >= 3 * 2 * 4 * 512 * 512
+
+
+def test_a_models_micro_batches_are_pieces_of_one_step(capsys, monkeypatch):
+    def estimate(task, name, *_):
+        assert (task.batch[0].shape, task.accumulate, task.in_pieces) == ((4, 65), 3, True)
+        assert task.fn.__self__.piece_tokens == 2 * 64
+        route = Route("host", update_first=True)
+        return Estimate(name, True, route=route, tokens_per_second=1234.0, hiding_scale=4.0)
+
+    monkeypatch.setattr(targets, "has_compiler", lambda _: True)
+    monkeypatch.setattr(_cli.plan, "estimate", estimate)
+    command = ("plan", "--model=tiny", "--target=H100", "--devices=2", "--strategy=host")
+    command += ("--batch=4", "--seq-len=64", "--accumulate=3")
+    text, report = run(capsys, *command)[1], json.loads(run(capsys, *command, "--json")[1])
+    assert "host: activations on the host, update first" in text
+    assert "Modelled: 1,234 tokens a second, at 768 a step" in text
+    assert "a step of 3,072 tokens hides the host's work" in text
+    assert "Attention is planned in plain JAX" in text
+    assert (report["tokens"], report["strategies"][0]["route"]["update_first"]) == (768, True)
+
+
+@pytest.mark.parametrize(("added", "recommended"), [(0.1, "gradients"), (1, "auto-gradients")])
+def test_auto_mode_is_tried_if_the_device_waits(monkeypatch, added, recommended):
+    def estimate(task, name, *_):
+        waits = 0 if "auto" in name else added
+        fits = name in ("gradients", "auto-gradients")
+        code = CHOICES[name].code(task.options)
+        return Estimate(name, fits, step_seconds=2 + waits, added_seconds=waits, code=code)
+
+    monkeypatch.setattr(targets, "has_compiler", lambda _: True)
+    monkeypatch.setattr(_cli.plan, "estimate", estimate)
+    loss, params, batch = own_step()
+    found = offload_opt.plan(loss, params, optax.adam(0.1), batch, target="H100")
+    assert found.recommended == recommended
+    assert ('mode="auto"' in found.code) == ("auto" in recommended)
+
+
+@pytest.mark.compiler("cuda")
+@pytest.mark.slow
+def test_a_big_step_is_planned_with_its_activations_in_ram():
+    model, rows = Decoder(4, 256, 256, 2, 1, 256), decoders.Rows(1, 128, micro_batches=8)
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, momentum=0.9))
+    tx = offload_opt.offload(clipped, master_dtype="float32")
+    task = decoders.prepare(model, tx, rows, dtype="bfloat16", target="H100")
+    found = _cli.plan.estimate(task, "gradients", 600, None)
+    assert (found.fits, found.route) == (True, Route("host", update_first=True))
+    saved = model.layers * rows.tokens * model.width * 2
+    # Momentum, masters and waiting gradients take 10 bytes a parameter.
+    assert found.host_peak - 10 * model.size == pytest.approx(saved, rel=0.3)
+    assert "of waiting gradients" in found._host_parts
+    assert "of activations" in found._host_parts
+    assert found.tokens_per_second == rows.tokens / found.step_seconds
+    assert "UpdateFirst" in found.code

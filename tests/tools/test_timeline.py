@@ -11,6 +11,7 @@ import pytest
 
 from offload_opt._tools import hlo, timeline
 from offload_opt._tools.audit import Audit
+from offload_opt._tools.planner import hiding
 
 SPEEDS = timeline.Speeds(flops=1000, device_bytes=math.inf, link_bytes=4000, host_bytes=8000)
 D, H = "f32[1000]{0}", "f32[1000]{0:S(5)}"
@@ -56,7 +57,7 @@ def callee(word):
     return f"code{word[1:]} {{\n{body}\n}}{thread}\n" if body else ""
 
 
-def replay(words, turns=1):
+def module_of(words, turns=1):
     code = map(callee, words.split())
     pair, steps = f"({D}, {H})", "\n".join(map(line, words.split()))
     text = f"""HloModule step, is_scheduled=true
@@ -77,7 +78,11 @@ def replay(words, turns=1):
       ROOT w = {pair} while(p), body=body, condition=more,
         backend_config={{"known_trip_count":{{"n":"{turns}"}}}}
     }}"""
-    return timeline.replay(hlo.Module.parse(text), SPEEDS)
+    return hlo.Module.parse(text)
+
+
+def replay(words, turns=1):
+    return timeline.replay(module_of(words, turns), SPEEDS)
 
 
 # A call sends one array, passes five through the CPU with its result's buffer, and returns one.
@@ -170,3 +175,12 @@ def test_the_trace_has_a_row_for_each_resource(tmp_path):
 def test_only_a_gpus_step_has_a_trace(tmp_path):
     with pytest.raises(ValueError, match="for a GPU"):
         Audit((), 0, 0, 0).write_trace(tmp_path / "step.json")
+
+
+# The call takes 4.5 s. A matmul beside it must take about as long, and one after it ten times that.
+@pytest.mark.parametrize(
+    ("schedule", "scale"),
+    [("[1 m2 ]1", 4), ("[1 ]1 m2", 32), ("[1 m2 m3 m4 m5 m6 ]1", 1 / 2), ("[1 ]1", None)],
+)
+def test_the_smallest_step_that_hides_the_hosts_work(schedule, scale):
+    assert hiding.smallest_scale(module_of(schedule), SPEEDS, replay(schedule)) == scale

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from offload_opt._tools.peak.roles import ACTIVATIONS, INPUTS
-from offload_opt._tools.planner.choices import CHOICES, COMPACT, EXACT, STRATEGIES
 from offload_opt._tools.planner.estimate import Estimate
+from offload_opt._training.choices import CHOICES, COMPACT, EXACT, STRATEGIES
 from offload_opt._units import format_bytes
 
 
@@ -112,6 +112,8 @@ def _for_the_host(row: Estimate, tried: set[str], setup: Setup) -> Iterator[str]
     is_offloaded = CHOICES[row.strategy].mode is not None
     if is_offloaded and setup.has_ladders and not setup.is_compact and tried.isdisjoint(COMPACT):
         yield "state in 8 bits, which changes the numbers"
-    if is_offloaded and setup.accumulates:
+    if row.route.activations == "host":
+        yield "fewer tokens in a step: their activations wait in RAM"
+    if is_offloaded and (setup.accumulates or row.route.summed > 1):
         yield "no micro-batches: their sum takes 4 bytes a parameter"
     yield f"{format_bytes(row.host_ram or 0)} of RAM"

@@ -3,6 +3,7 @@
 import dataclasses
 
 from offload_opt._tools.audit import Audit
+from offload_opt._training.routes import Route
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,3 +37,10 @@ class Estimate:
     _host_parts: str = ""
     audit: Audit | None = dataclasses.field(default=None, repr=False)
     """Of the compiled step, which is the last micro-batch. None if it was not compiled."""
+    route: Route = dataclasses.field(default_factory=Route)
+    """Where its activations wait, whether it updates first, and the micro-batches that it sums."""
+    tokens_per_second: float | None = None
+    """Modelled, over all devices. None unless the plan knows its tokens."""
+    hiding_scale: float | None = None
+    """Modelled: the least multiple of this step, in powers of two, to which offload adds a tenth
+    or less. None if there is none, or no schedule to replay."""

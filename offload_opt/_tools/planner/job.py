@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable
 
 import jax
@@ -15,20 +16,20 @@ from offload_opt._flat import PyTree
 from offload_opt._hardware import rates
 from offload_opt._hardware.chips import Chip
 from offload_opt._hardware.need import PROCESS_BYTES, Need
-from offload_opt._jit import jitted
 from offload_opt._optimizer.engine import Engine
-from offload_opt._optimizer.summing import sum_gradients
 from offload_opt._optimizer.transform import OffloadedTransformation
 from offload_opt._state import capacity
 from offload_opt._state.options import Options
-from offload_opt._state.transfers import abstract_state, to_device, to_host
 from offload_opt._tools import audit, signature, timeline, traffic
 from offload_opt._tools.explain import compiled_step
 from offload_opt._tools.peak import report, roles
-from offload_opt._tools.planner import cost, dump, summing
-from offload_opt._tools.planner.choices import CHOICES
+from offload_opt._tools.planner import cost, dump, hiding, summing
 from offload_opt._tools.planner.estimate import Estimate
 from offload_opt._tools.planner.targets import Executable, Target, bytes_refused, is_refusal
+from offload_opt._training import routes
+from offload_opt._training.choices import CHOICES
+from offload_opt._training.routes import Fit, Route, Work
+from offload_opt._training.step import Step, Task, bytes_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,43 +58,71 @@ class Job:
     accumulate: int = 1
     skip_doubtful: bool = False
     """Count a TPU that is too full to be sure of as overfull, which saves minutes."""
+    in_pieces: bool = False
+    """Whether `fn` can take all the micro-batches at once, and cuts them up inside each layer."""
+    tokens: int | None = None
+    """In a whole step."""
+
+
+class _UsersStep(Step):
+    """Its task has a whole step in place of a loss."""
+
+    def main(self, params: PyTree, state: PyTree, carried: PyTree, batch: tuple) -> PyTree:
+        return self.task.loss(self.tx, params, state, *batch)
 
 
 def estimate(job: Job, strategy: str) -> Estimate:
-    target = Target(job.chip, job.axes)
-    params = jax.tree.map(lambda x: _on(target, x, largest_axis=True), job.params)
-    params = to_host(params) if CHOICES[strategy].weights else params
-    speeds = timeline.Speeds.of(job.chip, rates.of_chip(job.chip))
-    last = _one_call(job, strategy, target, params, speeds)
-    return summing.with_earlier(last, job.accumulate - 1, params, speeds)
+    """Of the route that a run would take, which may need more than one compile to find."""
+    target, choice = Target(job.chip, job.axes), CHOICES[strategy]
+    # mode="auto" must divide the work as it would on that machine, and not on this one.
+    os.environ[rates.VARIABLE] = str(chip_rates := rates.of_chip(job.chip))
+    speeds, engine = timeline.Speeds.of(job.chip, chip_rates), Engine(job.optimizer, job.options)
+    task = Task(
+        job.fn,
+        OffloadedTransformation(engine.init, engine.update),
+        jax.tree.map(lambda x: _on(target, x, largest_axis=True), job.params),
+        jax.tree.map(lambda x: _on(target, x, largest_axis=False), job.batch),
+        job.accumulate,
+        job.in_pieces,
+    )
+    work = Work(target.backend.rewrites_steps) if job.is_step else task.work(target.backend)
+    found: dict[Route, Estimate] = {}
+
+    def measure(route: Route) -> Fit:
+        step = (_UsersStep if job.is_step else Step)(task, choice, route)
+        last = _one_call(job, strategy, target, step, speeds)
+        found[route] = summing.with_earlier(last, route.summed - 1, step.params, speeds)
+        return fit_of(job, last)
+
+    picked = found[routes.pick(choice, work, measure)[0]]
+    speed = job.tokens / picked.step_seconds if job.tokens and picked.step_seconds else None
+    return dataclasses.replace(
+        picked, tokens_per_second=speed, sources=picked.sources | {"tokens_per_second": "modelled"}
+    )
+
+
+def fit_of(job: Job, found: Estimate) -> Fit:
+    ram_gap = (found.host_ram or 0) - job.host_memory if job.host_memory else 0
+    peak = found.audit.peak if found.audit else None
+    activations = peak.parts[roles.ACTIVATIONS] if peak else None
+    return Fit(job.chip.memory, (found.device_peak or 0) - job.chip.memory, ram_gap, activations)
 
 
 def _one_call(
-    job: Job, strategy: str, target: Target, params: PyTree, speeds: timeline.Speeds
+    job: Job, strategy: str, target: Target, step: Step, speeds: timeline.Speeds
 ) -> Estimate:
     chip, devices, choice = target.chip, math.prod(job.axes.values()), CHOICES[strategy]
     sharing = min(devices, chip.devices_per_host)
-    engine = Engine(job.optimizer, choice.options(job.options))
-    tx = OffloadedTransformation(engine.init, engine.update)
-    fetch = to_device if _bytes(params, HOST_KIND) else lambda params: params
-    batch = jax.tree.map(lambda x: _on(target, x, largest_axis=False), job.batch)
-    adder = sum_gradients(select=choice.mode is not None) if job.accumulate > 1 else None
-    state = abstract_state(tx, params), adder and abstract_state(adder, params)
-
-    def step(params: PyTree, states: PyTree, batch: PyTree) -> PyTree:
-        state, total = states
-        if job.is_step:
-            return job.fn(tx, params, state, *batch)
-        grads = jax.grad(job.fn)(fetch(params), *batch)
-        grads, total = adder.update(grads, total, last=True) if adder else (grads, None)
-        return *tx.apply(grads, state, params), total
-
+    params, state, carried, batch = given = step.arguments()
     backend = gate.assuming_pass(target.backend)
     with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
-        flops = cost.matmul_flops(jax.make_jaxpr(step)(params, state, batch))
-        moved = traffic.count(compiled_step(step, (params, state, batch), backend), backend)
-    on_host, resident = (_bytes((params, state), kind) for kind in (HOST_KIND, DEVICE_KIND))
+        flops = cost.matmul_flops(jax.make_jaxpr(step.main)(*given))
+        moved = traffic.count(compiled_step(step.main, given, backend), backend)
+    on_host, resident = (bytes_in(given[:3], kind) for kind in (HOST_KIND, DEVICE_KIND))
     touched = resident + sum(map(capacity.shard_bytes, jax.tree.leaves(params)))
+
+    def with_host(estimate: Estimate, need: Need) -> Estimate:
+        return _with_host(job, target, estimate, step.itemized(need, carried))
 
     summed = cost.in_turn(speeds, moved, flops=flops, device_bytes=2 * touched, devices=devices)
     figures = ("device_peak", "host_peak", "link_bytes")
@@ -102,16 +131,19 @@ def _one_call(
         strategy, False, resident, on_host * sharing, moved.link // devices, sources=sources
     )
     modelled = dataclasses.replace(
-        modelled, code=choice.code(job.options), changes_numbers=bool(engine.options.state_bits)
+        modelled,
+        code=choice.code(job.options) + step.route.code(),
+        changes_numbers=bool(choice.options(job.options).state_bits),
+        route=step.route,
     )
-    modelled = _with_host(job, target, _timed(modelled, summed), Need(on_host, devices=sharing))
+    modelled = with_host(_timed(modelled, summed), Need(on_host, devices=sharing))
     if resident > chip.memory or (modelled.host_ram or 0) > (job.host_memory or math.inf):
         return modelled  # The arguments alone are too large.
     sure = int(dump.SURE_SHARE * chip.memory) if target.compiler.slow_machine_code else chip.memory
     room = sure if job.skip_doubtful else chip.memory
     try:
         with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
-            traced = jitted.jit(step, donate_argnums=(0, 1)).trace(params, state, batch)
+            traced = step.jitted().trace(*given)
         if target.compiler.slow_machine_code:
             compiled = dump.assignment(traced, range(sure + 1, room + 1))
         else:
@@ -135,7 +167,7 @@ def _one_call(
     try:
         module = compiled.module()
     except ValueError:  # XLA cannot parse all that it dumps. The figure stays, marked as modelled.
-        return _with_host(job, target, placed, need)
+        return with_host(placed, need)
     placed = dataclasses.replace(
         placed, link_bytes=module.link_bytes(), sources=placed.sources | {"link_bytes": "compiler"}
     )
@@ -143,15 +175,21 @@ def _one_call(
     if module.is_for_gpu and isinstance(compiled, Executable):
         replayed = timeline.replay(module, speeds)
         placed, need = _timed(placed, replayed), compiled.host_need(sharing)
+    waiting = ("gradients", roles.GRADIENTS) if step.route.update_first else ("total", roles.STATE)
     arguments = [
         *signature.declared("params", roles.WEIGHTS, params),
-        *signature.declared("state", roles.STATE, state[0]),
-        *signature.declared("total", roles.STATE, state[1]),
+        *signature.declared("state", roles.STATE, state),
+        *signature.declared(*waiting, carried),
         *signature.declared("batch", roles.INPUTS, batch),
     ]
     peak = report.of(module, compiled.device_peak, arguments) if module.is_for_gpu else None
     audited = audit.of_module(module, audit.state_findings(arguments), replayed, peak)
-    return _with_host(job, target, dataclasses.replace(placed, audit=audited), need)
+    placed = with_host(dataclasses.replace(placed, audit=audited), need)
+    # Summed micro-batches each bring host work of their own, so more of them hide nothing.
+    if replayed and placed.fits and choice.mode and step.route.summed == 1:
+        scale = hiding.smallest_scale(module, speeds, replayed)
+        return dataclasses.replace(placed, hiding_scale=scale)
+    return placed
 
 
 def _timed(estimate: Estimate, modelled: timeline.Timeline) -> Estimate:
@@ -176,11 +214,6 @@ def _with_host(job: Job, target: Target, estimate: Estimate, need: Need) -> Esti
     return dataclasses.replace(
         estimate, fits=fits, host_ram=ram, settings=settings, _host_parts=str(need)
     )
-
-
-def _bytes(tree: PyTree, kind: str) -> int:
-    leaves = (x for x in jax.tree.leaves(tree) if x.sharding.memory_kind == kind)
-    return sum(map(capacity.shard_bytes, leaves))
 
 
 def _on(target: Target, leaf: Leaf, *, largest_axis: bool) -> jax.ShapeDtypeStruct:

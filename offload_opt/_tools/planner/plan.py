@@ -16,10 +16,11 @@ from offload_opt._flat import PyTree
 from offload_opt._hardware import chips
 from offload_opt._optimizer.transform import OffloadedTransformation, engine_of, offload
 from offload_opt._state import checks, known
-from offload_opt._tools.planner import advice, child, job, sending, targets
-from offload_opt._tools.planner.choices import CHOICES, COMPACT, EXACT, STRATEGIES
+from offload_opt._tools.planner import advice, child, hiding, job, sending, targets
 from offload_opt._tools.planner.estimate import Estimate
 from offload_opt._tools.planner.report import Plan
+from offload_opt._training import choices
+from offload_opt._training.choices import CHOICES, COMPACT, EXACT, STRATEGIES
 from offload_opt._units import format_bytes, parse_bytes
 
 _MOST_DEVICES = 1024
@@ -40,11 +41,14 @@ def plan(
     device_memory: int | str | None = None,
     strategy: str | None = None,
     accumulate: int = 1,
+    tokens: int | None = None,
 ) -> Plan:
     """Compiles a training step for `target` with no offload, with streaming and with host compute.
 
     On a GPU, if the step needs offload, it also tries gradients and weights on the host, and
-    `state_bits=8`, as far as they can help. Those are the plan's `alternatives`.
+    `state_bits=8`, as far as they can help. Those are the plan's `alternatives`, with
+    `mode="auto"` if the host slows the best of them. Each has a `route`, which uses `UpdateFirst`
+    if the optimizer clips, and keeps activations on the host if the device has no room for them.
 
     Each choice that was compiled has an `audit`, so this also checks a step for an absent card.
 
@@ -68,6 +72,7 @@ def plan(
       device_memory: each device's memory, likewise. With it, `target` may name any GPU.
       strategy: compile only the choice of this name.
       accumulate: how many times `batch` is run for one step, with the gradients summed.
+      tokens: how many `batch` holds. The plan then gives modelled tokens a second.
 
     Example:
       >>> params, batch = jnp.ones((512, 512)), jnp.ones((8, 512))
@@ -80,7 +85,9 @@ def plan(
     )
     if type(accumulate) is not int or accumulate < 1 or (is_step and accumulate > 1):
         raise ValueError("accumulate must be a whole number from 1, and 1 for a whole step.")
-    task = dataclasses.replace(task, accumulate=accumulate)
+    if tokens is not None and (type(tokens) is not int or tokens < 1):
+        raise ValueError(f"tokens must be a whole number from 1, not {tokens!r:.40}.")
+    task = dataclasses.replace(task, accumulate=accumulate, tokens=tokens and tokens * accumulate)
     return compare(task, lambda name: estimate(task, name, timeout, progress), strategy)
 
 
@@ -91,7 +98,7 @@ def compare(
     if only not in (None, *CHOICES):
         raise ValueError(f"strategy must be one of {', '.join(CHOICES)}, not {only!r}.")
     has_ladders = _backends.named(task.chip.platform).rewrites_steps
-    if only not in (None, *STRATEGIES) and not has_ladders:
+    if only not in (None, *choices.FOR_ANY_BACKEND) and not has_ladders:
         raise ValueError(
             f"The TPU compiler has not checked {only}, so it is planned only for GPUs."
         )
@@ -112,9 +119,13 @@ def compare(
         first = tuple(pool.map(measure, [only] if only else STRATEGIES))
         ladders = []
         if further and has_ladders and not only and first[0].fits is False:
+            if job.fit_of(task, first[0]).lacks_room_for_activations:
+                ladders.append(["activations"])
             ladders += [] if any(e.fits for e in first) else [EXACT]
             ladders += [] if task.options.state_bits else [COMPACT]
         others = tuple(e for found in pool.map(descend, ladders) for e in found)
+    if further and has_ladders and not only and (balanced := _balanced(first + others)):
+        others += tuple(descend([balanced]))
     return Plan(
         task.chip.name,
         math.prod(task.axes.values()),
@@ -123,7 +134,19 @@ def compare(
         host_memory=task.host_memory,
         alternatives=others,
         _setup=_setup(task, has_ladders=has_ladders),
+        tokens=task.tokens,
     )
+
+
+def _balanced(rows: Sequence[Estimate]) -> str | None:
+    """The fastest exact choice with `mode="auto"`, if it waits for the host or the link."""
+    exact = (e for e in rows if e.fits and not e.changes_numbers)
+    best = min(exact, key=lambda e: e.step_seconds or 0.0, default=None)
+    if best is None or CHOICES[best.strategy].mode is None:
+        return None
+    if hiding.is_hidden(best.step_seconds or 0.0, best.added_seconds or 0.0):
+        return None
+    return choices.name_of(dataclasses.replace(CHOICES[best.strategy], mode="auto"))
 
 
 def _setup(task: job.Job, *, has_ladders: bool) -> advice.Setup:
@@ -140,7 +163,7 @@ def _setup(task: job.Job, *, has_ladders: bool) -> advice.Setup:
         can_split_batch=any(x.shape and x.shape[0] > devices for x in jax.tree.leaves(task.batch)),
         has_ladders=has_ladders,
         is_step=task.is_step,
-        accumulates=task.accumulate > 1,
+        accumulates=task.accumulate > 1 and not (task.in_pieces and has_ladders),
         has_host_gradients=task.options.gradients == "host",
         has_host_weights=2 * nbytes(on_host) > nbytes(weights),
         is_compact=bool(task.options.state_bits),
@@ -165,14 +188,7 @@ def prepare(
     if not callable(fn):
         raise TypeError(f"plan needs a loss or a step function first, not {type(fn).__name__}.")
     checks.require_optimizer(optimizer, "plan")
-    axes = dict(getattr(mesh, "shape", mesh) or {"data": 1 if devices is None else devices})
-    if (
-        not all(type(n) is int and n > 0 for n in axes.values())
-        or math.prod(axes.values()) > _MOST_DEVICES
-    ):
-        raise ValueError(f"The mesh {axes} must have from 1 to {_MOST_DEVICES} devices.")
-    if devices not in (None, math.prod(axes.values())):
-        raise ValueError(f"The mesh {axes} does not have {devices} devices. Give only one of them.")
+    axes = mesh_axes(devices, mesh)
     ram = None if host_memory is None else parse_bytes(host_memory, "The host's memory")
     targets.require_compiler(chip)
     engine = engine_of(
@@ -183,6 +199,19 @@ def prepare(
     return job.Job(
         fn, is_step, params, batch, engine.inner, engine.options, chip, axes, settings, ram
     )
+
+
+def mesh_axes(devices: int | None, mesh: Mapping[str, int] | None) -> dict[str, int]:
+    """The sizes of the axes, from either argument of `plan`."""
+    axes = dict(getattr(mesh, "shape", mesh) or {"data": 1 if devices is None else devices})
+    if (
+        not all(type(n) is int and n > 0 for n in axes.values())
+        or math.prod(axes.values()) > _MOST_DEVICES
+    ):
+        raise ValueError(f"The mesh {axes} must have from 1 to {_MOST_DEVICES} devices.")
+    if devices not in (None, math.prod(axes.values())):
+        raise ValueError(f"The mesh {axes} does not have {devices} devices. Give only one of them.")
+    return axes
 
 
 def _leaf(x: Any) -> job.Leaf:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from offload_opt._hardware.need import PROCESS_BYTES
-from offload_opt._tools.planner import advice
-from offload_opt._tools.planner.choices import CHOICES
+from offload_opt._tools.planner import advice, hiding
 from offload_opt._tools.planner.estimate import Estimate
+from offload_opt._training.choices import CHOICES
 from offload_opt._units import format_bytes, format_table, printable
 
 _BAR = 20
@@ -30,6 +30,8 @@ class Plan:
     alternatives: tuple[Estimate, ...] = ()
     """The further choices that were worth compiling."""
     _setup: advice.Setup = dataclasses.field(default_factory=advice.Setup)
+    tokens: int | None = None
+    """In one step, if they are known."""
 
     @property
     def _rows(self) -> tuple[Estimate, ...]:
@@ -74,6 +76,7 @@ class Plan:
             "step",
             "offload adds",
             "busiest",
+            *["tokens/s"] * bool(self.tokens),
         )
         lines = [
             f"{self.devices} x {printable(self.target)}. Figures with ~ are modelled; the compiler "
@@ -82,9 +85,12 @@ class Plan:
             *(f"{e.strategy}: {printable(e.error)}" for e in self._rows if e.error),
         ]
         lines += ["* changes the numbers."] * any(e.changes_numbers for e in self._rows)
+        if routes := [f"{e.strategy}: {e.route}" for e in self._rows if str(e.route)]:
+            lines.append("\n    ".join(["How each runs:", *routes]))
         best, fastest = (self._fastest(exact_first=flag) for flag in (True, False))
         if best:
-            lines += [self._offer("Recommended", best), *self._advice(best), *_audited(best)]
+            lines += [self._offer("Recommended", best), *self._speed(best)]
+            lines += [*self._advice(best), *_audited(best)]
         elif not any(e.error for e in self.strategies):
             nearest, text = advice.nothing_fits(
                 self._rows, self.capacity, self.host_memory, self._setup
@@ -97,6 +103,21 @@ class Plan:
     def _offer(self, title: str, e: Estimate) -> str:
         code = textwrap.indent(e.code or "", "    ")
         return f"{title}: {e.strategy}{', which changes the numbers' * e.changes_numbers}\n{code}"
+
+    def _speed(self, e: Estimate) -> Iterator[str]:
+        if e.tokens_per_second and self.tokens:
+            yield (
+                f"Modelled: {e.tokens_per_second:,.0f} tokens a second, at {self.tokens:,} a step."
+            )
+        if e.hiding_scale:
+            size = f"{e.hiding_scale:g} times this one"
+            if self.tokens:
+                size = f"{e.hiding_scale * self.tokens:,.0f} tokens"
+            unplanned = " Plan that size to see if it fits." * (e.hiding_scale > 1)
+            yield (
+                f"Modelled: a step of {size} hides the host's work, so that offload adds at most "
+                f"{hiding.HIDDEN:.0%}.{unplanned}"
+            )
 
     def _advice(self, e: Estimate) -> Iterator[str]:
         if e.settings:
@@ -127,6 +148,7 @@ class Plan:
         )
         fits = {True: "yes", False: "no", None: "unknown"}[e.fits]
         times = ("-" if x is None else f"~{x:.3g} s" for x in (e.step_seconds, e.added_seconds))
+        speed = "-" if e.tokens_per_second is None else f"~{e.tokens_per_second:,.0f}"
         return (
             e.strategy + "*" * e.changes_numbers,
             fits,
@@ -137,6 +159,7 @@ class Plan:
             size("link_bytes"),
             *times,
             e.busiest or "-",
+            *[speed] * bool(self.tokens),
         )
 
 
@@ -155,8 +178,9 @@ def _public(record: Any) -> dict[str, Any]:
 
 
 def _row_dict(e: Estimate) -> dict[str, Any]:
+    row = _public(e) | {"route": dataclasses.asdict(e.route)}
     if e.audit is None:
-        return _public(e)
+        return row
     findings = [dataclasses.asdict(finding) for finding in e.audit.findings]
     peak = e.audit.peak and dataclasses.asdict(e.audit.peak)
-    return _public(e) | {"audit": _public(e.audit) | {"findings": findings, "peak": peak}}
+    return row | {"audit": _public(e.audit) | {"findings": findings, "peak": peak}}

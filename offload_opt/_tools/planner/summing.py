@@ -8,13 +8,14 @@ from offload_opt._flat import PyTree
 from offload_opt._state import capacity
 from offload_opt._tools.planner.estimate import Estimate
 from offload_opt._tools.timeline import Speeds
+from offload_opt._training.choices import CHOICES
 
 
 def with_earlier(last: Estimate, count: int, params: PyTree, speeds: Speeds) -> Estimate:
     """Adds `count` micro-batches, in each of which the device, the link and the host overlap."""
     if not count or last.step_seconds is None or last.added_seconds is None:
         return last
-    leaves = jax.tree.leaves(params) if last.strategy != "resident" else []
+    leaves = jax.tree.leaves(params) if CHOICES[last.strategy].mode else []
     sent = sum(map(capacity.shard_bytes, leaves))
     summed = sum(8 * capacity.shard_bytes(x) // x.dtype.itemsize for x in leaves)
     fetched = 2 * sum(capacity.shard_bytes(x) for x in leaves if x.sharding.memory_kind != "device")
@@ -28,5 +29,4 @@ def with_earlier(last: Estimate, count: int, params: PyTree, speeds: Speeds) -> 
         added_seconds=last.added_seconds + count * (each - computing),
         link_bytes=(last.link_bytes or 0) + count * (sent + fetched),
         sources=last.sources | {"link_bytes": "modelled"},
-        code=f"{last.code}\n# Sum the {count + 1} micro-batches with offload_opt.sum_gradients.",
     )

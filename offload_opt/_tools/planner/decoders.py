@@ -1,0 +1,69 @@
+"""The job of planning one of our own models, which `plan --model` and the recipe share."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import AbstractMesh
+from jax.typing import DTypeLike
+
+from offload_opt._models.decoder import Decoder
+from offload_opt._tools.planner import job, plan
+
+ATTENTION_NOTE = (
+    "Attention is planned in plain JAX, since cuDNN's cannot be compiled without the card. A run "
+    "takes cuDNN's faster kernel only if its step fits too, so these settings suffice either way."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """The tokens of a step."""
+
+    batch: int
+    """Rows in a micro-batch, over all devices."""
+    length: int
+    micro_batches: int = 1
+
+    @property
+    def tokens(self) -> int:
+        return self.micro_batches * self.batch * self.length
+
+    def cut(self, model: Decoder, devices: int) -> tuple[Decoder, bool]:
+        """`model` with a micro-batch as its piece, and whether a step has more than one piece."""
+        model = model.with_micro_batch(math.ceil(self.batch / devices), self.length)
+        return model, model.needs_pieces(self.tokens // devices)
+
+    def abstract_batch(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+        """What `Decoder.loss` takes: a micro-batch, and the count of the step's scored tokens."""
+        tokens = jax.ShapeDtypeStruct((self.batch, self.length + 1), jnp.int32)
+        return tokens, jax.ShapeDtypeStruct((), jnp.float32)
+
+
+def prepare(
+    model: Decoder,
+    optimizer: optax.GradientTransformation,
+    rows: Rows,
+    *,
+    dtype: DTypeLike,
+    target: str | None,
+    devices: int | None = None,
+    mesh: Mapping[str, int] | None = None,
+    stacked: bool = True,
+    host_memory: int | str | None = None,
+    device_memory: int | str | None = None,
+) -> job.Job:
+    axes = plan.mesh_axes(devices, mesh)
+    model, in_pieces = rows.cut(model, math.prod(axes.values()))
+    params = model.parameters(dtype, stacked, AbstractMesh(tuple(axes.values()), tuple(axes)))
+    task = plan.prepare(
+        *(model.loss, params, optimizer, rows.abstract_batch(), target, None, axes),
+        host_memory=host_memory,
+        device_memory=device_memory,
+    )
+    return dataclasses.replace(
+        task, accumulate=rows.micro_batches, in_pieces=in_pieces, tokens=rows.tokens
+    )

@@ -1,0 +1,84 @@
+"""Every route of the step trains as plain optax does."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import offload_opt
+from offload_opt import _backends
+from offload_opt._hardware.need import Need
+from offload_opt._models.decoder import Decoder
+from offload_opt._training import muon
+from offload_opt._training.choices import CHOICES
+from offload_opt._training.routes import Route
+from offload_opt._training.step import Step, Task
+from tests.support import assert_close, big_step, make_mesh, plain_apply, runtime
+
+MODEL = Decoder(3, 16, 32, 2, 1, 32, piece_tokens=8)
+START = runtime.random_weights(MODEL.parameters())
+BATCHES = np.random.default_rng(0).integers(0, 32, (4, 3, 1, 9), np.int32)
+
+
+@functools.cache
+def expected():
+    gradient = jax.value_and_grad(dataclasses.replace(MODEL, remat=False).loss)
+
+    @jax.jit
+    def step(params, state, tokens):
+        loss, grads = gradient(params, tokens)
+        return *plain_apply(runtime.CLIPPED)(grads, state, params), loss
+
+    params, state, losses = START, runtime.CLIPPED.init(START), []
+    for rows in BATCHES:
+        params, state, loss = step(params, state, rows.reshape(-1, 9))
+        losses.append(float(loss))
+    return losses, params
+
+
+@pytest.mark.parametrize(
+    ("strategy", "route"),
+    [("gradients", Route("host", update_first=True)), ("host", Route(summed=3))],
+    ids=str,
+)
+def test_a_route_trains_as_the_ordinary_loop(strategy, route):
+    tx = offload_opt.offload(runtime.CLIPPED, min_size=1024)
+    got = big_step.train(MODEL, tx, START, BATCHES, strategy, route, look_after=1)
+    assert_close(got, expected(), rtol=1e-4, atol=1e-5)
+
+
+def task_for(optimizer):
+    params = MODEL.parameters(mesh=make_mesh(data=1))
+    return Task(MODEL.loss, offload_opt.offload(optimizer, min_size=0), params, ())
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "waits"),
+    [
+        (optax.adamw(0.1), False),
+        (optax.chain(optax.clip_by_block_rms(1.0), optax.lamb(0.1)), False),
+        (runtime.CLIPPED, True),
+        (optax.apply_if_finite(optax.adamw(0.1), 2), True),
+    ],
+)
+def test_an_update_waits_if_it_reads_every_gradient(optimizer, waits):
+    assert task_for(optimizer).work(_backends.named("cuda")).update_waits == waits
+
+
+def test_the_hosts_need_names_its_activations():
+    step = Step(task_for(runtime.CLIPPED), CHOICES["gradients"], Route("host", update_first=True))
+    gradients = 4 * MODEL.size
+    need = step.itemized(Need(3 * gradients, 1000), step.arguments()[2])
+    assert need == Need(2 * gradients, gradients, activations=1000)
+    assert need.ram(None) == 3 * gradients + 1000
+    assert "1000 B of activations" in str(need)
+
+
+def test_muon_takes_the_matrices_of_each_layer():
+    params = dataclasses.replace(MODEL, biases=("q",)).parameters()
+    state = jax.eval_shape(muon.on_stacks(0.1).init, params).inner_states["muon"]
+    taken = {path[-1].key for path, x in jax.tree.leaves_with_path(state) if x.ndim > 1}
+    assert taken == {"q", "k", "v", "out", "gate", "up", "down"}
