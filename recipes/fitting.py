@@ -1,20 +1,34 @@
-"""Picks the lightest offload under which a step fits this machine's devices."""
+"""Picks the lightest strategy, and the fastest route, under which a step fits this machine."""
 
+import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 
+import offload_opt
+from offload_opt import _backends
+from offload_opt._compat import DEVICE_KIND, HOST_KIND
+from offload_opt._hardware.need import Need
+from offload_opt._models.decoder import Decoder
+from offload_opt._state import capacity
+from offload_opt._tools.peak.roles import ACTIVATIONS
+from offload_opt._tools.planner.targets import Executable, bytes_refused, is_refusal
+from offload_opt._training import choices, routes
+from offload_opt._training.choices import CHOICES
+from offload_opt._training.routes import Fit, Route
+from offload_opt._training.step import Step, Task, bytes_in
+from offload_opt._units import format_bytes
 from recipes import loop
 from recipes.data import InputError
 
-LEVELS = {
-    "none": "everything stays on the device",
-    "state": "the optimizer's state is on the host",
-    "gradients": "the optimizer's state and the gradients are on the host",
-    "weights": "the optimizer's state, the gradients and the weights are on the host",
-}
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    fit: Fit
+    need: Need
+    """Of the host."""
 
 
 def device_room() -> int | None:
@@ -22,32 +36,95 @@ def device_room() -> int | None:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
-def lightest(build: Callable[[str], tuple[Any, tuple[Any, ...]]], room: int | None) -> str:
-    """`build(level)` gives a jitted step and its abstract arguments."""
-    if room is None:
+def candidates(mode: str) -> list[str]:
+    """The strategies that keep optax's numbers, from the lightest."""
+    backend, offloading = _backends.likely(), choices.ladder(mode)
+    if not backend.has_link:
         loop.say("This backend has no device memory of its own to fit into.")
-        return "state"
-    # The TPU compiler has not checked the last two.
-    for level in list(LEVELS)[: 2 if jax.default_backend() == "tpu" else None]:
-        peak = _peak(*build(level), room)
-        if peak <= room:
-            return level
-        loop.say(f"--offload {level} needs over {peak / 2**30:.1f} GiB of a device.")
+        return offloading[:1]
+    if not backend.rewrites_steps:  # The TPU compiler has not checked the others.
+        return ["resident", offloading[0]]
+    return ["resident", "activations", *offloading]
+
+
+def has_ram_for_a_big_step(model: Decoder, tokens: int, dtype: str) -> bool:
+    """On the CPU, where no compile is measured. If not, summed micro-batches take less."""
+    layer_inputs = model.layers * tokens * model.width * jnp.dtype(dtype).itemsize
+    float32_copy = 4 * model.size
+    # AdamW takes four such copies: the weights, their gradients, and two moments.
+    return layer_inputs <= max(float32_copy, capacity.available_ram() - 4 * float32_copy)
+
+
+def measure(step: Step, room: int) -> Measured:
+    """Compiles the step, unless its arguments alone are too large."""
+    given = step.arguments()
+    devices = len(jax.tree.leaves(step.params)[0].sharding.addressable_devices)
+    peak, need = bytes_in(given, DEVICE_KIND), Need(bytes_in(given, HOST_KIND), devices=devices)
+    activations = None
+    if peak <= room and _ram_gap(need) <= 0:
+        try:
+            compiled = step.jitted().lower(*given).compile()
+        except jax.errors.JaxRuntimeError as error:
+            if not is_refusal(error):
+                raise
+            peak = max(bytes_refused(error) or 0, room + 1)
+        else:
+            memory = Executable.of(compiled.runtime_executable())
+            peak, parts = memory.device_peak, offload_opt.audit(compiled).peak
+            if parts:  # Only a GPU's program shows these.
+                need, activations = memory.host_need(devices), parts.parts[ACTIVATIONS]
+    need = step.itemized(need, given[2])
+    return Measured(Fit(room, peak - room, _ram_gap(need), activations), need)
+
+
+def _ram_gap(need: Need) -> int:
+    """Under the best settings for the pinned pool, as a plan counts it."""
+    if not need.arrays:
+        return 0
+    pool = _backends.likely().pool()
+    taken = need.ram(pool and pool.exactly(need.arrays))
+    return math.ceil(max(taken - capacity.ram_for_pools(need.devices), 0))
+
+
+def lightest(
+    task: Task, names: Sequence[str], measure: Callable[[Step], Measured] | None
+) -> tuple[str, Route]:
+    """The first of `names` that fits. A single one is taken even if it seems not to."""
+    work = task.work(_backends.likely())
+    if measure is None:
+        return names[0], routes.preferred(CHOICES[names[0]], work)
+    fit = None
+    for name in names:
+        if CHOICES[name].activations and fit and not fit.lacks_room_for_activations:
+            continue
+        route, found = _best_route(task, name, work, measure)
+        if (fit := found.fit).missing:
+            loop.say(f"--strategy {name} is {_shortage(found)}.")
+        elif found.need.arrays and (shortage := capacity.shortage_of(found.need)):
+            loop.say(f"A step needs {found.need}, and {shortage}")
+        if not fit.missing or len(names) == 1:
+            return name, route
     raise InputError(
-        f"The step does not fit in {room / 2**30:.1f} GiB. Lower --batch and raise --accumulate, "
-        "or lower --seq-len. On a GPU, XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 gives JAX more of it."
+        "No strategy fits. If the device is short, lower --batch and raise --accumulate, or lower "
+        "--seq-len; on a GPU, XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 gives JAX more of it. If RAM is "
+        "short, lower --accumulate, or add --state-bits 8."
     )
 
 
-def _peak(step: Any, args: tuple[Any, ...], room: int) -> int:
-    on_device = (x for x in jax.tree.leaves(args) if x.sharding.memory_kind == "device")
-    given = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in on_device)
-    if given > room:
-        return given
-    try:
-        memory = step.lower(*args).compile().memory_analysis()
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        return room + 1
-    return given + memory.temp_size_in_bytes  # Donation leaves no other result of any size.
+def _best_route(
+    task: Task, name: str, work: routes.Work, measure: Callable[[Step], Measured]
+) -> tuple[Route, Measured]:
+    found: dict[Route, Measured] = {}
+
+    def fit_of(route: Route) -> Fit:
+        found[route] = measure(Step(task, CHOICES[name], route))
+        return found[route].fit
+
+    route, _ = routes.pick(CHOICES[name], work, fit_of)
+    return route, found[route]
+
+
+def _shortage(found: Measured) -> str:
+    gaps = {"device memory": found.fit.device_gap, f"RAM, for {found.need}": found.fit.ram_gap}
+    shortages = [f"{format_bytes(gap)} short of {what}" for what, gap in gaps.items() if gap > 0]
+    return "at least " + " and ".join(shortages)

@@ -3,6 +3,7 @@
 import argparse
 import concurrent.futures
 import contextlib
+import functools
 import json
 import math
 import pathlib
@@ -10,7 +11,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -32,6 +33,30 @@ def say(text: str) -> None:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
+class Run(Protocol):
+    """A training run, which may hold an update back until its state is asked for."""
+
+    def step(self, batch: Any, /) -> jax.Array:
+        """Trains on it, and returns the loss."""
+        ...
+
+    def state(self) -> Any:
+        """After every step so far."""
+        ...
+
+
+class _PlainRun:
+    def __init__(self, step: Callable[[Any, Any], tuple[Any, jax.Array]], state: Any) -> None:
+        self._step, self._state = step, state
+
+    def step(self, batch: Any) -> jax.Array:
+        self._state, loss = jax.block_until_ready(self._step(self._state, batch))
+        return loss
+
+    def state(self) -> Any:
+        return self._state
+
+
 def train(
     args: argparse.Namespace,
     step: Callable[[Any, Any], tuple[Any, jax.Array]],
@@ -39,6 +64,13 @@ def train(
     batch: Callable[[int], Any],
 ) -> Any:
     """Runs `state, loss = step(state, batch(number))` up to `args.steps`, and returns the state."""
+    return drive(args, functools.partial(_PlainRun, step), state, batch)
+
+
+def drive(
+    args: argparse.Namespace, begin: Callable[[Any], Run], state: Any, batch: Callable[[int], Any]
+) -> Any:
+    """The same for the run that `begin` makes of `state`, or of a checkpoint if there is one."""
     folder = args.out / "checkpoints"
     with contextlib.ExitStack() as stack:
         stop = stack.enter_context(_deferred_signals())
@@ -49,7 +81,7 @@ def train(
             say(f"Resumed from step {start} in {folder}.")
             if start >= args.steps:
                 say("No step is left to run. Raise --steps, or choose another --out to start over.")
-        leader = jax.process_index() == 0
+        run, leader = begin(state), jax.process_index() == 0
         log = (
             stack.enter_context(_metrics_log(args.out / "metrics.jsonl", start)) if leader else None
         )
@@ -69,8 +101,7 @@ def train(
             if number < args.steps:
                 coming = loader.submit(load, number + 1)
             with jax.profiler.StepTraceAnnotation("train_step", step_num=number):
-                state, loss = step(state, tokens)
-                loss = float(jax.block_until_ready((state, loss))[1])
+                loss = float(run.step(tokens))
             speed = tokens.size // tokens.shape[-1] * args.seq_len / (time.perf_counter() - began)
             if number == start + 1 + _PROFILED_STEPS:
                 profile.close()
@@ -90,13 +121,13 @@ def train(
             )
             if received or due:
                 with jax.profiler.TraceAnnotation("save_checkpoint"):
-                    saves.save(number, state)
+                    saves.save(number, run.state())
             if received:
                 say(f"\nSaved step {number} in {folder}. Run the same command to resume.")
                 sys.exit(128 + received)
     if jax.process_index() == 0:
         _plot(args.out)
-    return state
+    return run.state()
 
 
 def claim(out: pathlib.Path, **sources: str | pathlib.Path) -> None:

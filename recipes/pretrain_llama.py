@@ -1,6 +1,7 @@
 """Pretrains a Llama-style model with FSDP over every device, on one process or many."""
 
 import argparse
+import dataclasses
 import functools
 import pathlib
 import sys
@@ -15,13 +16,18 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent.parent))
 
 import offload_opt
-from recipes import data, llama, loop, options
+from offload_opt._models import attention
+from offload_opt._models.presets import PRESETS
+from offload_opt._training import muon
+from recipes import data, loop, options
+
+SIZES = ("tiny", "small", "1b", "3b", "8b")
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = options.parser(__doc__, "llama")
     add, count = parser.add_argument, options.at_least(1)
-    add("--preset", choices=list(llama.PRESETS), default="tiny", help="the model's size")
+    add("--preset", choices=SIZES, default="tiny", help="the model's size")
     add("--tokenizer", type=pathlib.Path, help="a tokenizer.json; None trains on bytes")
     add(
         "--dtype",
@@ -52,39 +58,45 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    config = llama.PRESETS[args.preset]
-    tx = options.optimizer(
-        args, 0.4 / config.width, None if args.dtype == "float32" else jnp.float32
-    )
-
-    def init() -> Any:
-        return optax.tree.cast(llama.init(config, jax.random.key(args.seed)), args.dtype)
-
     if args.distributed or args.coordinator:
         jax.distributed.initialize(args.coordinator, args.processes, args.process_id)
-    if not args.plan:
-        config = llama.with_best_attention(config, args.seq_len, args.dtype)
-    loss_of = functools.partial(llama.loss, config)
     devices = args.devices if args.plan else jax.device_count()
     if args.batch % devices:
         raise data.InputError(f"--batch must be a multiple of the {devices} devices.")
+    model = PRESETS[args.preset].with_micro_batch(args.batch // devices, args.seq_len)
+    if not args.plan and attention.has_cudnn(model, args.seq_len, args.dtype):
+        model = dataclasses.replace(model, attention="cudnn")
+    masters = None if args.dtype == "float32" else jnp.float32
+    make = muon.on_stacks if args.optimizer == "muon" else None
+    tx = options.optimizer(args, 0.4 / model.width, masters, make)
+
+    def init() -> Any:
+        return optax.tree.cast(model.init(jax.random.key(args.seed)), args.dtype)
+
+    def update(tx: Any, params: Any, opt_state: Any, tokens: jax.Array) -> tuple[Any, Any, Any]:
+        with jax.named_scope("gradients"):
+            loss, grads = jax.value_and_grad(model.loss)(params, tokens)
+        with jax.named_scope("optimizer"):
+            return *tx.apply(grads, opt_state, params), loss
+
     mesh = (
         AbstractMesh((devices,), ("data",))
         if args.plan
         else Mesh(np.array(jax.devices()), ("data",))
     )
-    shapes = jax.tree.map(lambda x: x.update(sharding=llama.fsdp(mesh, x)), jax.eval_shape(init))
+    shapes = model.parameters(args.dtype, mesh=mesh)
     if args.plan:
         tokens = jax.ShapeDtypeStruct((args.batch, args.seq_len + 1), jnp.int32)
+        settings = {"target": args.plan, "devices": devices, "tokens": args.batch * args.seq_len}
         try:
-            print(offload_opt.plan(loss_of, shapes, tx, tokens, target=args.plan, devices=devices))
+            print(offload_opt.plan(update, shapes, tx, tokens, is_step=True, **settings))
         except (ImportError, ValueError) as error:
             raise data.InputError(error) from None
         return
 
     args.out.mkdir(parents=True, exist_ok=True)
     corpus = data.Corpus.load(
-        args.text, args.field, data.codec(args.tokenizer, config.vocab)[0], args.seq_len, args.out
+        args.text, args.field, data.codec(args.tokenizer, model.vocab)[0], args.seq_len, args.out
     )
     by_row = NamedSharding(mesh, PartitionSpec("data"))
 
@@ -92,10 +104,7 @@ def main(argv: list[str] | None = None) -> None:
         return jax.make_array_from_callback(rows.shape, by_row, rows.__getitem__)
 
     def step(state: dict[str, Any], tokens: jax.Array) -> tuple[dict[str, Any], jax.Array]:
-        with jax.named_scope("gradients"):
-            loss, grads = jax.value_and_grad(loss_of)(state["params"], tokens)
-        with jax.named_scope("optimizer"):
-            params, opt_state = tx.apply(grads, state["opt_state"], state["params"])
+        params, opt_state, loss = update(tx, state["params"], state["opt_state"], tokens)
         return {"params": params, "opt_state": opt_state}, loss
 
     def on_mesh(fn: Any) -> Any:
@@ -114,7 +123,8 @@ def main(argv: list[str] | None = None) -> None:
         args, jitted, state, lambda n: distribute(corpus.batch(args.seed, n, args.batch))
     )
     held_out = distribute(corpus.held_out_batches(1, args.batch)[0])
-    loop.say(f"Held-out loss: {float(jax.jit(on_mesh(loss_of))(state['params'], held_out)):.4f}")
+    loss = jax.jit(on_mesh(model.loss))(state["params"], held_out)
+    loop.say(f"Held-out loss: {float(loss):.4f}")
 
 
 if __name__ == "__main__":

@@ -1,18 +1,23 @@
 """The fine-tuning recipe: its model against Transformers', and its runs end to end."""
 
-import functools
+import dataclasses
 import json
 import re
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 pytest.importorskip("transformers")
 import offload_opt
 from offload_opt import checkpoint
+from offload_opt._hardware.need import Need
 from offload_opt._models import configs
-from recipes import data, finetune, fitting, llama, loop, pretrained, tensors
+from offload_opt._training.choices import CHOICES
+from offload_opt._training.routes import Fit, Route
+from offload_opt._training.step import Step, Task
+from recipes import data, finetune, fitting, loop, pretrained, tensors
 from tests import support
 from tests.support import assert_close, assert_equal
 from tests.support.pretrained import MODELS, conversation, folder, write
@@ -28,32 +33,30 @@ def _one_device():
 
 
 def load(model):
-    config = pretrained.config(pretrained.settings(str(model)))
-    target = finetune.abstract_params(config, "float32", support.make_mesh(data=1))
+    config = pretrained.decoder(pretrained.settings(str(model)))
+    target = config.parameters(mesh=support.make_mesh(data=1))
     return config, tensors.load(str(model), target)
 
 
 def logits(config, params, tokens=TOKENS):
-    return jax.jit(lambda p: llama.logits(p, llama.features(config, p, tokens)))(params)
+    return jax.jit(config.logits)(params, tokens)
 
 
 @pytest.mark.parametrize("model", sorted(MODELS.iterdir()), ids=lambda path: path.name)
 def test_logits_and_sizes_are_transformers(model):
     config, params = load(model)
     assert_close(logits(config, params)[0, :, :16], np.load(model / "logits.npy"), atol=2e-5)
-    assert configs.find(str(model)).size == sum(x.size for x in jax.tree.leaves(params))
+    assert config.size == sum(x.size for x in jax.tree.leaves(params))
+    assert configs.find(str(model)) == config  # A plan reads it without Transformers.
 
 
-def test_the_loss_is_the_same_in_chunks(monkeypatch):
+def test_the_loss_is_the_same_in_chunks():
     config, params = load(MODELS / "llama3")
     tokens = np.where(TOKENS % 3 == 0, ~TOKENS, TOKENS)
     scores = jax.nn.log_softmax(logits(config, params))[0, np.arange(23), TOKENS[0, 1:]]
     found = []
-    for room in (llama.LOGITS_AT_ONCE, 5 * config.vocab):
-        monkeypatch.setattr(llama, "LOGITS_AT_ONCE", room)
-        found.append(
-            jax.jit(jax.value_and_grad(functools.partial(llama.loss, config)))(params, tokens)
-        )
+    for model in (config, dataclasses.replace(config, piece_logits=5 * config.vocab)):
+        found.append(jax.jit(jax.value_and_grad(model.loss))(params, tokens))
     assert_close(*found)
     assert_close(found[0][0], -scores[tokens[0, 1:] >= 0].mean())
 
@@ -93,25 +96,82 @@ def test_a_run_resumes_only_with_its_own_model_and_text(tmp_path):
             loop.claim(tmp_path, **other)
 
 
-def test_muon_takes_the_matrices_of_each_layer():
-    params = load(MODELS / "qwen2")[1]
-    state = jax.eval_shape(finetune.muon(0.1).init, params).inner_states["muon"]
-    taken = {path[-1].key for path, x in jax.tree.leaves_with_path(state) if x.ndim > 1}
-    assert taken == {"q", "k", "v", "out", "gate", "up", "down"}
+@pytest.mark.parametrize(
+    ("flags", "strategy"),
+    [
+        ("", None),
+        ("--no-offload", "resident"),
+        ("--offload state", "host"),
+        ("--offload state --mode stream", "stream"),
+        ("--offload gradients --mode auto", "auto-gradients"),
+        ("--offload weights --state-bits 8", "weights"),
+        ("--strategy 8bit-weights", "8bit-weights"),
+    ],
+)
+def test_the_flags_name_one_of_the_plans_strategies(flags, strategy):
+    assert finetune.parse(flags.split()).strategy == strategy
 
 
-def test_the_lightest_offload_that_fits_is_picked():
-    sizes = dict(zip(fitting.LEVELS, (4000, 3000, 2000, 1000), strict=True))
+def test_a_strategy_and_its_other_spelling_are_refused_together(capsys):
+    with pytest.raises(SystemExit):
+        finetune.parse(["--strategy", "host", "--offload", "weights"])
+    assert "takes the place of --offload" in capsys.readouterr().err
+
+
+def square_task(**options):
     sharding = jax.sharding.NamedSharding(support.make_mesh(data=1), jax.P())
+    params = [jax.ShapeDtypeStruct((256, 256), "float32", sharding=sharding)] * 2
+    tx = offload_opt.offload(optax.adam(0.1))
+    return Task(lambda params: sum(map(jax.numpy.sum, params)), tx, params, (), **options)
 
-    def build(level):
-        given = jax.ShapeDtypeStruct((sizes[level],), "int8", sharding=sharding)
-        return offload_opt.jit(lambda x: x + 1), (given,)
 
-    rooms = (5000, 3000, 2999, 1000, None)
-    assert [fitting.lightest(build, room) for room in rooms] == [*fitting.LEVELS, "state"]
-    with pytest.raises(data.InputError, match="Lower --batch"):
-        fitting.lightest(build, 999)
+def test_the_lightest_strategy_that_fits_is_picked():
+    names, each = ["resident", "host", "weights"], 2 * 4 * 256 * 256
+
+    def picked(room):
+        def measure(step):
+            on_device = each * sum(
+                tree[0].sharding.memory_kind == "device"
+                for tree in (step.params, *step.arguments()[1][0][1:])
+            )
+            return fitting.Measured(Fit(room, on_device + 1 - room, 0), Need(0))
+
+        return fitting.lightest(square_task(), names, measure)[0]
+
+    assert [picked(room) for room in (3 * each + 1, 3 * each, each)] == names
+    with pytest.raises(data.InputError, match="lower --batch"):
+        picked(0)
+
+
+def test_a_step_is_compiled_only_if_its_arguments_fit(monkeypatch):
+    step, weights = Step(square_task(), CHOICES["host"], Route()), 2 * 4 * 256 * 256
+    with support.count_compiles() as compiles:
+        assert fitting.measure(step, weights // 2).fit.device_gap >= weights // 2
+        with monkeypatch.context() as patch:
+            patch.setattr(fitting.capacity, "available_ram", lambda: weights)
+            assert fitting.measure(step, 2**30).fit.ram_gap == weights
+    assert compiles.count == 0
+    assert not fitting.measure(step, 2**30).fit.missing
+
+
+def test_micro_batches_are_summed_when_ram_cannot_hold_the_activations():
+    def measure(step):
+        on_host, is_summed = step.route.activations == "host", step.route.summed > 1
+        fit = Fit(100, -1 if on_host or is_summed else 5, 7 * on_host, activations=9)
+        return fitting.Measured(fit, Need(0))
+
+    task = square_task(micro_batches=4, in_pieces=True)
+    assert fitting.lightest(task, ["host"], measure) == ("host", Route(summed=4))
+    assert fitting.lightest(task, ["host"], None) == ("host", Route("host"))
+
+
+@pytest.mark.parametrize(
+    ("ram", "route"), [(2**30, Route("host", update_first=True)), (2**20, Route(summed=8))]
+)
+def test_the_cpu_takes_a_big_step_if_it_has_the_ram(monkeypatch, ram, route):
+    monkeypatch.setattr(fitting.capacity, "available_ram", lambda: ram)
+    args, model = finetune.parse(["--accumulate", "8"]), configs.find(str(MODELS / "qwen2"))
+    assert finetune.fitted_step(args, model, support.make_mesh(data=1)).route == route
 
 
 @pytest.mark.slow
@@ -129,6 +189,7 @@ def test_it_learns_alike_however_it_is_run_and_resumes_and_exports(tmp_path):
     (tmp_path / "b/checkpoints/4").rename(tmp_path / "set aside")
     printed = finish(start(*common, "--offload", "weights", "--export", tmp_path / "second"))
     assert "Resumed from step 2" in printed
+    assert "--strategy weights (activations on the host, update first)" in printed
     assert losses(tmp_path / "b") == pytest.approx(losses(tmp_path / "a"), rel=1e-4)
     first, second = (logits(*load(tmp_path / name)) for name in ("first", "second"))
     assert_close(first, second, atol=0.02)
