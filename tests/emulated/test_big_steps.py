@@ -9,9 +9,9 @@ import optax
 import pytest
 
 import offload_opt
-from offload_opt._models.models import Transformer
 from tests.support import runtime
 from tests.support.compiling import with_limits
+from tests.support.transformer import Transformer
 
 pytestmark = pytest.mark.emulated
 MODEL = Transformer(4, 256, 512, 4, 2, 256, positions=0, gated=True, tied=False)
