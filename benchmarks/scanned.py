@@ -6,6 +6,7 @@ norm of the gradients is logged. Memory and link bytes are the compiler's, and t
 
 import argparse
 import dataclasses
+import functools
 import os
 import pathlib
 import time
@@ -18,9 +19,13 @@ from jax.sharding import PartitionSpec
 import offload_opt
 from benchmarks import contenders, llama
 from offload_opt._hardware import rates
+from offload_opt._optimizer.transform import engine_of
 from offload_opt._tools import timeline
 from offload_opt._tools.planner import child
 from offload_opt._tools.planner.targets import Target
+from offload_opt._training.choices import Choice
+from offload_opt._training.routes import Route
+from offload_opt._training.step import Step, Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +36,9 @@ class Row:
     host_weights: bool = False
     state_bits: int | None = None
     size: str = "7b"
+    sequences: int | None = None
+    """For a big step. It goes through each layer in pieces, with its activations on the host."""
+    update_first: bool = False
 
 
 ROWS = {
@@ -50,6 +58,12 @@ ROWS = {
     "clip-8bit": Row("ours: auto", True, state_bits=8),
     "70b": Row("ours: gradients on the host", True, host_weights=True, size="70b"),
     "70b-8bit": Row("ours: gradients on the host", True, 1, True, 8, "70b"),
+    "first": Row("ours: host", True, update_first=True),
+    "first-auto": Row("ours: auto", True, update_first=True),
+    "first-8bit": Row("ours: auto", True, state_bits=8, update_first=True),
+    "big": Row("ours: gradients on the host", True, sequences=64),
+    "big-first": Row("ours: gradients on the host", True, sequences=64, update_first=True),
+    "big-weights": Row("ours: gradients on the host", True, host_weights=True, sequences=128),
 }
 
 
@@ -57,6 +71,8 @@ def trace(row: Row, depth: int | None, sequences: int) -> tuple[Target, Any, int
     """The row's card, its traced step, and its number of parameters."""
     target, layers = Target("H100", {"data": row.devices}), depth or llama.SIZES[row.size].layers
     model = dataclasses.replace(llama.SIZES[row.size], layers=layers)
+    if row.sequences:
+        model, sequences = dataclasses.replace(model, piece_tokens=2048), row.sequences
     contender = contenders.for_bfloat16(row.contender, row.clip, row.state_bits)
 
     def by_rows(x: Any) -> jax.ShapeDtypeStruct:
@@ -73,8 +89,16 @@ def trace(row: Row, depth: int | None, sequences: int) -> tuple[Target, Any, int
         jax.ShapeDtypeStruct((sequences * row.devices, 1024), jnp.int32), PartitionSpec("data")
     )
     os.environ.setdefault(rates.VARIABLE, str(rates.of_chip(target.chip)))  # For mode="auto".
-    step = offload_opt.jit(llama.step(model, contender), donate_argnums=(0, 1))
-    traced = step.trace(params, offload_opt.abstract_state(contender.tx, params), tokens)
+    activations = "host" if row.sequences else "device"
+    if row.update_first:
+        task = Task(functools.partial(llama.loss, model), contender.tx, params, (tokens,))  # pyright: ignore[reportArgumentType]
+        mode = engine_of(task.tx).options.mode
+        step = Step(task, Choice(mode), Route(activations, update_first=True))
+        return target, step.jitted().trace(*step.arguments()), model.size
+    jitted = offload_opt.jit(
+        llama.step(model, contender), donate_argnums=(0, 1), activations=activations
+    )
+    traced = jitted.trace(params, offload_opt.abstract_state(contender.tx, params), tokens)
     return target, traced, model.size
 
 
@@ -88,7 +112,7 @@ def measure(row: Row, depth: int | None, sequences: int) -> tuple[str, timeline.
         f"compiled in {time.perf_counter() - began:.0f} s; device {peak / 2**30:5.1f} GiB "
         f"({peak / (2 * count):.2f} x weights); bytes a parameter: "
         f"host {compiled.host_peak / count:4.1f}, link {module.link_bytes() / count:4.1f}; "
-        f"modelled {modelled.seconds:.2f} s"
+        f"modelled {modelled.seconds:.2f} s, of which offload adds {modelled.added_seconds:.2f}"
     ), modelled
 
 
@@ -118,9 +142,8 @@ def main() -> None:
     found: dict[str, timeline.Timeline] = {}
     for name in args.rows:
         text, found[name] = child.run(measure, ROWS[name], args.layers, args.batch, timeout=900)
-        ratio = (
-            f" ({found[name].seconds / found['sgd'].seconds:.2f} x SGD)" if "sgd" in found else ""
-        )
+        is_like_sgd = "sgd" in found and not ROWS[name].sequences
+        ratio = f" ({found[name].seconds / found['sgd'].seconds:.2f} x SGD)" if is_like_sgd else ""
         print(f"{name:16}{text}{ratio}", flush=True)
     if args.picture:
         draw({name: found[name] for name in ("host", "clip") if name in found}, args.picture)

@@ -132,6 +132,7 @@ def _reschedule(module: Message) -> None:
     slice_writes.move_into_calls(module)
     lifetimes.shorten(module)
     has_overlap = overlap.reorder(module)
+    lifetimes.delay_fills(module)
     hazards.unpin(module, added)
     if has_overlap:
         overlap.forbid_recomputation(module)

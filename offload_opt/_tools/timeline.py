@@ -212,17 +212,18 @@ def _moved_bytes(code: Computation) -> int:
     cuts = [
         i for i in code.instructions if i.op in ("slice", "dynamic-slice", "dynamic-update-slice")
     ]
-    skipped = {i.operands[0] for i in cuts} | {i for i in cuts if i.op == "dynamic-update-slice"}
+    skipped = {_unshaped(i.operands[0]) for i in cuts}
+    skipped |= {i for i in cuts if i.op == "dynamic-update-slice"}
     pieces = [
         i.operands[1] if i.op == "dynamic-update-slice" else i
         for i in cuts
-        if i.operands[0].op == "parameter"
+        if _unshaped(i.operands[0]).op == "parameter"
     ]
     results = code.root.operands if code.root.op == "tuple" else [code.root]
     ports = [
         i
         for i in (*(i for i in code.instructions if i.op == "parameter"), *results)
-        if i not in skipped
+        if _unshaped(i) not in skipped
     ]
     return sum(x.nbytes for i in (*pieces, *ports) for x in i.results if x.dims)
 

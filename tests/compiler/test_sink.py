@@ -117,7 +117,8 @@ def test_the_loop_over_pieces_of_huge_leaves_runs(mode):
         assert_same_training(model, inner, mode=mode)
         found = model.program(offload(inner, min_size=0, mode=mode))
     (loop,) = (op.loop for op in all_ops(found) if isinstance(op, ops.Repeat))
-    assert (loop.count, sum(loop.ports.outputs)) == (4, 4)  # The moments of "up" and "down".
+    moments = [x.shape for x, flag in zip(loop.buffers, loop.ports.outputs, strict=True) if flag]
+    assert (loop.count, moments.count((4, 16, 32)), moments.count((4, 32, 16))) == (4, 2, 2)
 
 
 def placed(model, devices, weights):

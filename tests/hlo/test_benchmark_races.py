@@ -9,7 +9,7 @@ from tests.support import races
 from tests.support.xla_pass import needs_pass
 
 pytestmark = [pytest.mark.compiler("cuda"), pytest.mark.slow, needs_pass]
-FULL_SIZE = ("weights", "stream", "70b")
+FULL_SIZE = ("70b", "big-first")
 """The other rows are checked at full size in the exhaustive run."""
 
 

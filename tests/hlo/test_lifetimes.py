@@ -135,3 +135,17 @@ def test_separate_layers_do_not_pile_up_activations(compiler, options, dtype):
     one_layer = 3 * TOKEN_BYTES * 2048  # The operands of its weights' gradients.
     assert_sound(found)
     assert found.device_peak - floor.device_peak < one_layer
+
+
+def test_a_fill_waits_for_its_reader():
+    module = parse(f"""
+    ENTRY main {{
+      x = {SQUARE} parameter(0)
+      zero = f32[] constant(0)
+      zeros = {SQUARE} broadcast(zero), dimensions={{}}
+      a = {SQUARE} negate(x)
+      b = {SQUARE} negate(a)
+      ROOT c = {SQUARE} add(b, zeros)
+    }}""")
+    lifetimes.delay_fills(module)
+    assert order_of(module, "main") == ["x", "a", "b", "zero", "zeros", "c"]

@@ -1,6 +1,6 @@
 """Rejects a record that a pass has got wrong, before XLA aborts on it or trains wrongly."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from offload_opt._backends import hints
@@ -73,12 +73,17 @@ def _require_definitions(program: Program) -> None:
 def _require_no_stale_reads(program: Program) -> None:
     overwritten: set[Slot] = set()
     for op in _with_return(program):
-        # Of their other inputs, these two take only the time or the sharding.
-        read = op.inputs[: len(op.outputs)] if isinstance(op, ops.Wait | ops.Pin) else op.inputs
-        if not overwritten.isdisjoint(read):
+        if not overwritten.isdisjoint(_data_of(op)):
             raise CompilerFault(f"{op.label} reads a buffer after its overwrite")
         if isinstance(op, ops.Overwrite):
             overwritten.update(op.inputs[len(op.outputs) :])
+
+
+def _data_of(op: Op) -> Sequence[Slot]:
+    """Its inputs, without those of which it takes only the time or the sharding."""
+    if isinstance(op, ops.Wait | ops.Pin):
+        return op.inputs[: len(op.outputs)]
+    return op.inputs[: len(op.inputs) - op.shared] if isinstance(op, ops.Nested) else op.inputs
 
 
 def needs_a_pin(slot: Slot) -> bool:

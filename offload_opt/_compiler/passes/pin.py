@@ -11,7 +11,7 @@ puts a collective in host code. Programs for one device, or for Explicit axes, n
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from offload_opt._backends import hints
 from offload_opt._backends.record import Backend
@@ -50,10 +50,14 @@ def pin(program: Program, backend: Backend, outer: Mapping[Value, Slot] | None =
         add(ops.Pin([slot, *others], [result := slot.twin()], like and like.slab))
         return result
 
+    def add_pins(slots: Sequence[Slot]) -> None:
+        for slot in filter(finder.likes.__contains__, slots):
+            pinned[slot] = add_pin(slot, finder.likes[slot])
+
+    add_pins(program.inputs)  # State that a trainer has moved to the device crosses as it is.
     for op in visited:
         add(op)
-        for slot in filter(finder.likes.__contains__, op.outputs):
-            pinned[slot] = add_pin(slot, finder.likes[slot])
+        add_pins(op.outputs)
     results = [pinned.get(slot, slot) for slot in program.outputs]
     for position, state in program.update.sharded_like.items() if program.update else ():
         if hints.has_hidden_sharding(state.aval):

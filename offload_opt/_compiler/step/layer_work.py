@@ -90,6 +90,8 @@ class LayerWork:
             # A reader of any other part of `old` would see layers that are replaced already.
             ways = {axis for value, axis in self.reads if value is old} | self.reader.axes_of(old)
             is_spent = old not in wanted and old not in self.axes and old.constant is None
+            # A gradient that waited on the host is no state, and its buffer is for the next one.
+            is_spent &= not (old.host_typed and old in self.flat.facts.gradients)
             return is_spent and ways == {self.stacks[stack]} and stack not in self.parked
 
         return buffers.to_overwrite(list(self.cuts), list(self.stacks), suits)

@@ -22,6 +22,7 @@ from offload_opt._hlo.proto import Message
 
 _PASSABLE = (*BOOKKEEPING, "conditional", "copy", "copy-done", "copy-start", "fusion")
 """Work may move past these and library matmuls, but not past a host call, loop or collective."""
+_FILLING = ("bitcast", "broadcast", "constant", "copy", "fusion", "get-tuple-element")
 _NEGLIGIBLE_BYTES = 2**20
 _WORTHWHILE = 0.95
 """A new order replaces XLA's only if its peak is below this share of the old one."""
@@ -40,6 +41,36 @@ def shorten(module: Message) -> bool:
             if usage.peak(found) < _WORTHWHILE * usage.peak(order) - _NEGLIGIBLE_BYTES:
                 order[:], changed = found, True
     return changed
+
+
+def delay_fills(module: Message) -> None:
+    """Makes each array of constants just before it is needed.
+
+    Such an array, like the zeros that a loop starts from, is ready from the first. So a scheduler
+    that is waiting for a transfer makes it early. See `test_a_fill_waits_for_its_reader`.
+    """
+    for computation, order in editing.device_schedules(module):
+        instructions, fills = {i.id: i for i in computation.instructions}, set[int]()
+        for i in map(instructions.__getitem__, order):
+            if i.opcode in _FILLING and fills.issuperset(i.operand_ids):
+                fills.add(i.id)
+        order[:] = _just_in_time(order, fills, instructions)
+
+
+def _just_in_time(
+    order: Sequence[int], late: set[int], instructions: Mapping[int, Message]
+) -> list[int]:
+    found: dict[int, None] = {}
+
+    def add(this: int) -> None:
+        for source in scheduler.sources(instructions[this]):
+            if source not in found:
+                add(source)
+        found[this] = None
+
+    for this in [*(x for x in order if x not in late), *order]:
+        add(this)
+    return list(found)
 
 
 def _reductions_first(
