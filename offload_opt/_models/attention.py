@@ -10,17 +10,29 @@ from offload_opt._models import blocked_attention
 from offload_opt._models.config import Config
 
 
-def attend(config: Config, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """Each is shaped (rows, tokens, heads, width). Several queries may share a key's head."""
+def attend(
+    config: Config, q: jax.Array, k: jax.Array, v: jax.Array, *, reach: jax.Array | None = None
+) -> jax.Array:
+    """Each is shaped (rows, tokens, heads, width). Several queries may share a key's head.
+
+    `reach` is how many tokens back each query may look. cuDNN would need that as a mask of all
+    pairs, so it is not used then.
+    """
     length = q.shape[1]
     window = config.window if config.window and config.window < length else None
-    if config.attention == "plain" and length > config.attention_block:
-        return blocked_attention.attend(q, k, v, window, config.attention_block)
+    is_fused = config.attention == "cudnn" and reach is None
+    if not is_fused and length > config.attention_block:
+        return blocked_attention.attend(q, k, v, window, config.attention_block, reach)
+    mask = None
+    if reach is not None:
+        distances = jnp.arange(length)[:, None] - jnp.arange(length)
+        mask = distances <= reach[:, None, :, None]
     return jax.nn.dot_product_attention(
         *(q, k, v),
+        mask=mask,
         is_causal=True,
         local_window_size=(window - 1, 0) if window else None,
-        implementation="cudnn" if config.attention == "cudnn" else "xla",
+        implementation="cudnn" if is_fused else "xla",
     )
 
 

@@ -22,8 +22,18 @@ _Carry = TypeVar("_Carry")
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: int | None, block: int) -> jax.Array:
-    """Each is shaped (rows, tokens, heads, width). `block` is the most tokens in one."""
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    window: int | None,
+    block: int,
+    reach: jax.Array | None = None,
+) -> jax.Array:
+    """Each is shaped (rows, tokens, heads, width). `block` is the most tokens in one.
+
+    `reach` is how many tokens back each query may look.
+    """
     rows, length, heads, width = q.shape
     count = math.ceil(length / block)
     grid = _Grid(count, math.ceil(length / count), window)
@@ -31,7 +41,8 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: int | None, block: 
     padding = ((0, 0), (0, count * grid.size - length), (0, 0), (0, 0))
     q, k, v = (jnp.pad(x, padding) for x in (q, k, v))
     grouped = q.reshape(rows, -1, k.shape[2], heads // k.shape[2], width)
-    return _attend(grid, grouped, k, v).reshape(q.shape)[:, :length]
+    reach = None if reach is None else jnp.pad(reach, padding[:2])
+    return _attend(grid, grouped, k, v, reach).reshape(q.shape)[:, :length]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +87,14 @@ class _Grid:
     def add(self, x: jax.Array, part: jax.Array, block: jax.Array) -> jax.Array:
         return self.write(x, self.read(x, block) + part, block)
 
-    def scores(self, q: jax.Array, k: jax.Array, queries: jax.Array, keys: jax.Array) -> jax.Array:
+    def scores(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        reach: jax.Array | None,
+        queries: jax.Array,
+        keys: jax.Array,
+    ) -> jax.Array:
         """Minus infinity where a query does not see a key."""
         products = _einsum("bqkgd,bskd->bkgqs", self.read(q, queries), self.read(k, keys))
         offsets = jnp.arange(self.size)
@@ -84,6 +102,8 @@ class _Grid:
         is_seen = distances >= 0
         if self.window is not None:
             is_seen &= distances < self.window
+        if reach is not None:
+            is_seen &= distances <= self.read(reach, queries)[:, None, None, :, None]
         return jnp.where(is_seen, products / math.sqrt(q.shape[-1]), -jnp.inf)
 
 
@@ -99,16 +119,19 @@ class _Saved(NamedTuple):
     q: jax.Array
     k: jax.Array
     v: jax.Array
+    reach: jax.Array | None
     result: jax.Array
     log_totals: jax.Array
 
 
-def _forward(grid: _Grid, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, _Saved]:
+def _forward(
+    grid: _Grid, q: jax.Array, k: jax.Array, v: jax.Array, reach: jax.Array | None
+) -> tuple[jax.Array, _Saved]:
     def turn(
         carry: tuple[_Softmax, jax.Array, jax.Array], queries: jax.Array, keys: jax.Array
     ) -> tuple[_Softmax, jax.Array, jax.Array]:
         before, result, log_totals = carry
-        scores = grid.scores(q, k, queries, keys)
+        scores = grid.scores(q, k, reach, queries, keys)
         # A new block forgets the last one's sums. Each query sees itself, so its peak is finite.
         old_peak = jnp.where(keys == queries, -jnp.inf, before.peak)
         peak = jnp.maximum(old_peak, scores.max(-1))
@@ -128,11 +151,11 @@ def _forward(grid: _Grid, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax
     # Every block of the result is overwritten, so the queries serve as its start.
     start = empty, q, zeros((rows, kv_heads, group, length))
     _, result, log_totals = grid.visit(turn, start)
-    return result, _Saved(q, k, v, result, log_totals)
+    return result, _Saved(q, k, v, reach, result, log_totals)
 
 
-def _backward(grid: _Grid, saved: _Saved, slope: jax.Array) -> tuple[jax.Array, ...]:
-    q, k, v, result, log_totals = saved
+def _backward(grid: _Grid, saved: _Saved, slope: jax.Array) -> tuple[jax.Array | None, ...]:
+    q, k, v, reach, result, log_totals = saved
     # The softmax's gradient needs each query's mean slope over its keys, which the result gives.
     means = jnp.moveaxis((result.astype(jnp.float32) * slope).sum(-1), 1, 3)
 
@@ -141,7 +164,7 @@ def _backward(grid: _Grid, saved: _Saved, slope: jax.Array) -> tuple[jax.Array, 
     ) -> tuple[jax.Array, ...]:
         block_dq, dq, dk, dv = carry
         log_total, mean = (grid.read(x, queries, axis=3)[..., None] for x in (log_totals, means))
-        shares = jnp.exp(grid.scores(q, k, queries, keys) - log_total)
+        shares = jnp.exp(grid.scores(q, k, reach, queries, keys) - log_total)
         incoming = grid.read(slope, queries)
         of_shares = _einsum("bqkgd,bskd->bkgqs", incoming, grid.read(v, keys))
         of_products = (shares * (of_shares - mean) / math.sqrt(q.shape[-1])).astype(q.dtype)
@@ -154,12 +177,14 @@ def _backward(grid: _Grid, saved: _Saved, slope: jax.Array) -> tuple[jax.Array, 
     # Sums are float32. The queries are the largest array, and need only one block's at a time.
     block_dq, dk, dv = (jnp.zeros_like(x, jnp.float32) for x in (q[:, : grid.size], k, v))
     _, dq, dk, dv = grid.visit(turn, (block_dq, jnp.zeros_like(q), dk, dv))
-    return dq, dk.astype(k.dtype), dv.astype(v.dtype)
+    return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(grid: _Grid, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    return _forward(grid, q, k, v)[0]
+def _attend(
+    grid: _Grid, q: jax.Array, k: jax.Array, v: jax.Array, reach: jax.Array | None
+) -> jax.Array:
+    return _forward(grid, q, k, v, reach)[0]
 
 
 _attend.defvjp(_forward, _backward)

@@ -15,6 +15,7 @@ from offload_opt._models import loss, parts, sharding, stack
 from offload_opt._models.config import Config
 from offload_opt._models.layer import Layer, Places
 from offload_opt._models.parts import Shapes, Weights
+from offload_opt._models.tensors import Tensor
 
 _LONGEST_WHOLE_ROW = 4096
 _MOST_PARAMETERS = 2 * 10**12
@@ -79,9 +80,11 @@ class Decoder(Config):
         layers = {name: fresh(name, (self.layers, *shape)) for name, shape in in_a_layer.items()}
         return {name: fresh(name, shape) for name, shape in outer.items()} | {"layers": layers}
 
-    def features(self, params: PyTree, tokens: jax.Array) -> jax.Array:
+    def features(
+        self, params: PyTree, tokens: jax.Array, segments: jax.Array | None = None
+    ) -> jax.Array:
         """What the last layer makes of `tokens`, which are shaped (rows, length)."""
-        places = Places(jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape))
+        places = Places.of(tokens, segments)
         x = parts.look_up(self, params["embed"], tokens)
         if self.positions:
             x += parts.look_up(self, params["positions"], places.positions % self.positions)
@@ -90,16 +93,40 @@ class Decoder(Config):
     def logits(self, params: PyTree, tokens: jax.Array) -> jax.Array:
         return loss.logits(self, self.features(params, tokens), self._head_weights(params))
 
-    def loss(self, params: PyTree, tokens: jax.Array, count: ArrayLike | None = None) -> jax.Array:
+    def loss(
+        self,
+        params: PyTree,
+        tokens: jax.Array,
+        count: ArrayLike | None = None,
+        segments: jax.Array | None = None,
+    ) -> jax.Array:
         """The sum over the scored tokens, divided by `count` or else by their number.
 
         Each token but a row's first is predicted. One that is stored as `~token`, and so is
-        negative, is read and not scored.
+        negative, is read and not scored. With `segments`, shaped like `tokens`, each run of equal
+        numbers is a record that sees no other.
         """
         inputs, targets = jnp.maximum(tokens, ~tokens)[:, :-1], tokens[:, 1:]
-        features = self.features(params, inputs)
+        features = self.features(params, inputs, None if segments is None else segments[:, :-1])
         total = loss.of_tokens(self, features, targets, self._head_weights(params)).sum()
         return total / ((targets >= 0).sum().clip(1) if count is None else count)
+
+    def tensors(self) -> list[Tensor]:
+        """Those of its checkpoint, which between them make up every parameter."""
+        found = [Tensor("model.embed_tokens.weight", ("embed",))]
+        for number in range(self.layers):
+            prefix = f"model.layers.{number}."
+            found += (x.inside(prefix, ("layers",), number) for x in self.layer.tensors())
+        found.append(Tensor("model.norm.weight", ("gain",)))
+        return found + [Tensor("lm_head.weight", ("head",), transposed=True)] * (not self.tied)
+
+    def ignores(self, name: str) -> bool:
+        """Whether a checkpoint may hold this tensor, although it is no parameter."""
+        return name.endswith("inv_freq")
+
+    def dense_paths(self) -> list[tuple[str, ...]]:
+        """The stacks of matrices that can take an adapter."""
+        return [("layers", name) for name in self.layer.dense_names()]
 
     def _outer_shapes(self) -> Shapes:
         shapes: Shapes = {"embed": (self.vocab, self.width)}

@@ -1,19 +1,44 @@
 """One layer of a decoder, in three stages, of which only the middle one mixes tokens."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from offload_opt._models import attention, parts
 from offload_opt._models.config import Config
 from offload_opt._models.parts import Shapes, Weights
+from offload_opt._models.tensors import Tensor
 
 
 class Places(NamedTuple):
     """Where each token stands. Every array is (rows, tokens), and is cut as the activations are."""
 
     positions: jax.Array
+    """Counted from the start of the token's record."""
+    reach: jax.Array | None = None
+    """How many tokens back each may look, if a row holds several records."""
+
+    @classmethod
+    def of(cls, tokens: jax.Array, segments: jax.Array | None) -> "Places":
+        """A record is a run of equal `segments`."""
+        places = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        if segments is None:
+            return cls(places)
+        is_first = segments != jnp.roll(segments, 1, axis=1)
+        positions = places - jax.lax.cummax(jnp.where(is_first, places, 0), axis=1)
+        return cls(positions, positions)
+
+
+_NAMES = {
+    **{name: f"self_attn.{name[0]}_proj" for name in ("q", "k", "v", "out")},
+    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+    **{f"{name}_gain": f"self_attn.{name}_norm" for name in "qk"},
+    "attention_gain": "input_layernorm",
+    "mlp_gain": "post_attention_layernorm",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +66,20 @@ class Layer:
             shapes |= parts.norm_shapes(config, prefix, size)
         return shapes
 
+    def names(self) -> dict[str, str]:
+        """For each weight, its module in a layer of Transformers."""
+        return _NAMES
+
+    def tensors(self) -> Iterator[Tensor]:
+        for name, shape in self.shapes().items():
+            kind = "bias" if name.endswith("_bias") else "weight"
+            module = self.names()[name.removesuffix("_bias")]
+            yield Tensor(f"{module}.{kind}", (name,), transposed=len(shape) == 2)
+
+    def dense_names(self) -> list[str]:
+        """The matrices that go through `parts.dense`."""
+        return [name for name, shape in self.shapes().items() if len(shape) == 2]
+
     def before(self, x: jax.Array, places: Places, weights: Weights) -> tuple[jax.Array, ...]:
         """Queries, keys and values."""
         config = self.config
@@ -54,7 +93,7 @@ class Layer:
         return q, k, v
 
     def mix(self, projected: tuple[jax.Array, ...], places: Places, weights: Weights) -> jax.Array:
-        mixed = attention.attend(self.config, *projected)
+        mixed = attention.attend(self.config, *projected, reach=places.reach)
         return mixed.reshape(*mixed.shape[:2], -1)
 
     def after(self, x: jax.Array, mixed: jax.Array, weights: Weights) -> jax.Array:

@@ -11,6 +11,8 @@ from offload_opt._models.config import Config
 
 Weights = Mapping[str, jax.Array]
 Shapes = dict[str, Shape]
+DOWN, UP = "_lora_down", "_lora_up"
+"""What the two factors of an adapter add to the name of their matrix."""
 
 
 def dense_shapes(config: Config, **matrices: Shape) -> Shapes:
@@ -20,6 +22,9 @@ def dense_shapes(config: Config, **matrices: Shape) -> Shapes:
 
 def dense(x: jax.Array, weights: Weights, name: str) -> jax.Array:
     product = x @ weights[name]
+    if name + DOWN in weights:
+        down, up = (weights[name + end].astype(x.dtype) for end in (DOWN, UP))
+        product += sharding.by_row(x @ down) @ up
     if (bias := weights.get(f"{name}_bias")) is not None:
         product += bias
     return sharding.by_row(product)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from offload_opt._models import configs, families, parts, presets
+from offload_opt._models import configs, families, lora, parts, presets
 from offload_opt._models.decoder import Decoder
 from offload_opt._models.rotation import Rotation
 from offload_opt._tools.planner import cost
@@ -118,3 +118,33 @@ def test_settings_of_transformers_4(tmp_path, settings, field, value):
 def test_bad_settings_are_refused(change):
     with pytest.raises(ValueError, match=r"whole number|even width"):
         dataclasses.replace(MODEL, **change)
+
+
+@pytest.mark.parametrize("block", [1024, 5])
+def test_a_packed_record_has_the_loss_that_it_has_alone(block):
+    model, records = (
+        dataclasses.replace(MODEL, attention_block=block),
+        (TOKENS[0, :4], TOKENS[1, :9]),
+    )
+    packed = np.concatenate([records[0], [~abs(records[1][0])], records[1][1:]])[None]
+    alone = [np.concatenate([[~abs(x[0])], x[1:]])[None] for x in records]
+    packed[0, 0] = alone[0][0, 0]
+
+    def apart(weights):
+        return sum(model.loss(weights, x, 1) for x in alone)
+
+    def together(weights):
+        return model.loss(weights, packed, 1, np.repeat([0, 1], [4, 9])[None])
+
+    assert_close(*(jax.jit(jax.value_and_grad(fn))(WEIGHTS) for fn in (together, apart)), atol=1e-5)
+
+
+def test_adapters_start_at_nothing_and_merge_into_the_weights():
+    fresh, loss = lora.init(MODEL, 2, jax.random.key(0)), jax.jit(MODEL.loss)
+    assert_close(loss(lora.joined(WEIGHTS, fresh), TOKENS), naive()[0])
+    adapters, merged = random_weights(fresh, seed=1), jax.tree.map(np.array, WEIGHTS)
+    for tensor in MODEL.tensors():
+        leaf = tensor.leaf(merged)
+        leaf[tensor.index] = lora.merged(tensor, leaf[tensor.index], adapters)
+    assert_close(loss(merged, TOKENS), loss(lora.joined(WEIGHTS, adapters), TOKENS))
+    assert abs(loss(merged, TOKENS) - naive()[0]) > 1e-5
