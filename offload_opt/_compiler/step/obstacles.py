@@ -20,7 +20,8 @@ from offload_opt._units import format_bytes, printable
 STORE_STACKED = "Stack the layers once, before training, and keep them so."
 SCAN_THE_STACK = (
     "If this loop indexes a stack, as in w[i], pass the stack to lax.scan as its xs. If it runs "
-    'micro-batches, make each a step of its own, with optax.MultiSteps and gradients="host".'
+    "micro-batches, move them inside the layer with offload_opt.chunked, or make each a step of "
+    'its own, with optax.MultiSteps and gradients="host".'
 )
 _SCAN_IT = "Pass the whole stack to one lax.scan as its xs."
 _CHECKPOINT_A_LAYER = "Put jax.checkpoint around the layer, inside the scan."
