@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 import optax
 
 from offload_opt import _compat
+from offload_opt._finetune import flags
+from offload_opt._finetune.console import InputError
 from offload_opt._hardware import chips
 from offload_opt._models import configs
 from offload_opt._models.config import LIMITS
@@ -57,10 +59,11 @@ def _mesh(text: str) -> dict[str, int]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="offload-opt", description="Plan and check optimizer offloading."
+        prog="offload-opt", description="Fine-tune with optimizer offloading, or plan it."
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="check this machine and print what to set")
+    flags.add_finetune(commands.add_parser("finetune", help=flags.SUMMARY))
     add = (
         sub := commands.add_parser("plan", help="ask the real compiler whether a step fits")
     ).add_argument
@@ -119,18 +122,35 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    _compat.avoid_absent_accelerators(cpu_only=args.command == "plan")
+    _compat.avoid_absent_accelerators(
+        cpu_only=args.command == "plan" or bool(vars(args).get("plan"))
+    )
     try:
         if args.command == "plan":
             return _plan(args)
+        if args.command == "finetune":
+            return _finetune(args)
         for line in doctor.examine():
             print(line, flush=True)
         return 0
-    except (ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
-        print(f"offload-opt: {printable(str(error))}", file=sys.stderr)
+    except (ImportError, InputError, OSError, RuntimeError, TypeError, ValueError) as error:
+        print("offload-opt: " + "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _finetune(args: argparse.Namespace) -> int:
+    settings = flags.settings(args)
+    try:
+        from offload_opt._finetune import command  # Only this command needs the extra.
+
+        command.run(settings)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error}. Install offload-opt with its 'finetune' extra: pip install '.[finetune]'."
+        ) from None
+    return 0
 
 
 def _progress(line: str) -> None:

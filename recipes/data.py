@@ -1,24 +1,19 @@
 """Text files to batches of tokens. The corpus goes through a file on disk, never whole into RAM."""
 
-import codecs
-import contextlib
 import dataclasses
-import json
 import pathlib
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TextIO
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
-_CHUNK = 2**16
-_LONGEST_RECORD = 2**24
+from offload_opt._finetune.console import InputError
+from offload_opt._finetune.data import files
+from offload_opt._finetune.data.records import CHAT_FIELDS
+
 _HELD_OUT = 0.1
-
-
-class InputError(Exception):
-    """Something the user can fix. Its message says how."""
 
 
 def encode_bytes(text: str) -> Sequence[int]:
@@ -37,6 +32,8 @@ def codec(
         return encode_bytes, decode_bytes
     try:
         read: Any = Tokenizer.from_str(tokenizer.read_text("utf-8-sig"))
+        read.no_truncation()  # A tokenizer.json may have these two saved in it.
+        read.no_padding()
         compiled = read.compile() if hasattr(read, "compile") else read  # From tokenizers 1.0.
     except Exception as error:
         raise InputError(f"Cannot read {tokenizer} as a UTF-8 tokenizer.json: {error}") from None
@@ -46,92 +43,22 @@ def codec(
 
 
 def read_text(path: pathlib.Path | None, field: str = "text") -> Iterator[str]:
-    """Pieces of a text or JSON Lines file. With no file, the prose in CPython's own help."""
+    """Pieces of a file of text or of records. With no file, the prose in CPython's own help."""
     if path is None:
         from pydoc_data.topics import topics
 
         yield from (text for _, text in sorted(topics.items()))
         return
-    if not is_json(path):
-        with _open(path) as file:
-            yield from _lines(file, path)
+    if not files.has_records(path, (*CHAT_FIELDS, field)):
+        yield from files.lines(path)
         return
-    for where, record in read_records(path):
-        if not (isinstance(record, dict) and isinstance(record.get(field), str)):
+    for where, record in files.records(path):
+        if not (isinstance(record, dict) and isinstance(text := record.get(field), str)):
             raise InputError(
                 f"{where} has no text field {field!r}. Name the right one with --field. For chat, "
-                "use recipes/finetune.py."
+                "use `offload-opt finetune`."
             )
-        yield record[field].encode(errors="replace").decode() + "\n"
-
-
-def is_json(path: pathlib.Path | None) -> bool:
-    return path is not None and path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-
-
-@contextlib.contextmanager
-def _open(path: pathlib.Path) -> Iterator[TextIO]:
-    try:
-        with path.open("rb") as raw:
-            start = raw.read(4)
-        wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        with path.open(encoding="utf-16" if wide else "utf-8-sig") as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise _wrong_encoding(path) from None
-
-
-def _wrong_encoding(path: pathlib.Path) -> InputError:
-    return InputError(f"{path} is not UTF-8, or UTF-16 with a byte order mark. Save it as UTF-8.")
-
-
-def _lines(file: TextIO, path: pathlib.Path) -> Iterator[str]:
-    """Blank lines at either end are dropped, and a run of them inside counts as one."""
-    gap, started, mid_line = "", False, False
-    while line := file.readline(_CHUNK):
-        if "\0" in line:
-            raise _wrong_encoding(path)
-        if line.isspace() and not mid_line:
-            gap = "\n" * started
-            continue
-        yield gap + line
-        gap, started, mid_line = "", True, not line.endswith("\n")
-    if mid_line:
-        yield "\n"
-
-
-def read_records(path: pathlib.Path) -> Iterator[tuple[str, Any]]:
-    """Each record of a JSON Lines file, after its place for messages."""
-    with _open(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_RECORD + 1), ""), 1):
-            where = f"{path}, line {number}"
-            if "\0" in line:
-                raise _wrong_encoding(path)
-            if len(line) > _LONGEST_RECORD:
-                raise InputError(f"{where} has over {_LONGEST_RECORD:,} characters. Split it.")
-            if line.isspace():
-                continue
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise InputError(
-                    f"{where} is not JSON ({error}). Put one object on each line."
-                ) from None
-            yield where, record
-
-
-def _chunks(pieces: Iterable[str]) -> Iterator[str]:
-    held: list[str] = []
-    size = 0
-    for piece in pieces:
-        held.append(piece)
-        size += len(piece)
-        if size >= _CHUNK:
-            yield "".join(held)
-            held, size = [], 0
-    yield "".join(held)
+        yield text.encode(errors="replace").decode() + "\n"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +79,7 @@ class Corpus:
         scratch: pathlib.Path,
     ) -> "Corpus":
         with tempfile.TemporaryFile(dir=scratch) as file:
-            for chunk in _chunks(read_text(path, field)):
+            for chunk in files.chunks(read_text(path, field)):
                 file.write(np.asarray(encode(chunk), np.int32).tobytes())
             file.flush()
             count, name = file.tell() // 4, path or "The default text"
@@ -161,8 +88,8 @@ class Corpus:
             if count < 2 * (seq_len + 1):
                 raise InputError(
                     f"{name} is too short for a batch: it has {count} tokens, and one row to "
-                    "train on "
-                    f"and one to hold out need {2 * (seq_len + 1)}. Add text, or lower --seq-len."
+                    f"train on and one to hold out need {2 * (seq_len + 1)}. Add text, or lower "
+                    "--seq-len."
                 )
             tokens = np.memmap(file, np.int32, "r")
         cut = count - max(int(_HELD_OUT * count), seq_len + 1)

@@ -95,6 +95,12 @@ def main(argv: list[str] | None = None) -> None:
         return
 
     args.out.mkdir(parents=True, exist_ok=True)
+    if make:  # The first releases let optax pick Muon's leaves, and their runs must still resume.
+        older = options.optimizer(args, 0.4 / model.width, masters)
+        saved = {"params": shapes, "opt_state": offload_opt.abstract_state(older, shapes)}
+        if loop.would_resume(args, saved):
+            loop.say("This run began with Adam on the layers' matrices, and goes on so.")
+            tx = older
     corpus = data.Corpus.load(
         args.text, args.field, data.codec(args.tokenizer, model.vocab)[0], args.seq_len, args.out
     )

@@ -46,6 +46,8 @@ class Config:
     positions: int = 0
     """Rows of learned position embeddings. With none, `rotation` applies."""
     rotation: Rotation = dataclasses.field(default_factory=Rotation)
+    stated_context: int = 2**21
+    """The most tokens in a row, by its `config.json`."""
 
     # The rest change memory and time, and the numbers only by rounding.
     piece_tokens: int | None = None
@@ -81,6 +83,10 @@ class Config:
     @property
     def head(self) -> int:
         return self.head_width or self.width // self.heads
+
+    @property
+    def context(self) -> int:
+        return self.rotation.context(self.stated_context)
 
     def needs_pieces(self, tokens: int) -> bool:
         """Whether this many tokens on one device are more than a piece."""

@@ -15,7 +15,7 @@ from offload_opt._models import loss, parts, sharding, stack
 from offload_opt._models.config import Config
 from offload_opt._models.layer import Layer, Places
 from offload_opt._models.parts import Shapes, Weights
-from offload_opt._models.tensors import Tensor
+from offload_opt._models.tensors import EMBEDDING, HEAD, Tensor
 
 _LONGEST_WHOLE_ROW = 4096
 _MOST_PARAMETERS = 2 * 10**12
@@ -90,8 +90,11 @@ class Decoder(Config):
             x += parts.look_up(self, params["positions"], places.positions % self.positions)
         return stack.run(self.layer, sharding.by_row(x), places, params["layers"])
 
-    def logits(self, params: PyTree, tokens: jax.Array) -> jax.Array:
-        return loss.logits(self, self.features(params, tokens), self._head_weights(params))
+    def logits(self, params: PyTree, tokens: jax.Array, at: ArrayLike | None = None) -> jax.Array:
+        """For the token after each one, or only after the place `at` of each row."""
+        features = self.features(params, tokens)
+        chosen = features if at is None else features[:, at]
+        return loss.logits(self, chosen, self._head_weights(params))
 
     def loss(
         self,
@@ -113,20 +116,16 @@ class Decoder(Config):
 
     def tensors(self) -> list[Tensor]:
         """Those of its checkpoint, which between them make up every parameter."""
-        found = [Tensor("model.embed_tokens.weight", ("embed",))]
+        shapes, in_a_layer = self._outer_shapes(), list(self.layer.tensors())
+        found = [Tensor(EMBEDDING, ("embed",), shapes["embed"], transposed=False)]
         for number in range(self.layers):
-            prefix = f"model.layers.{number}."
-            found += (x.inside(prefix, ("layers",), number) for x in self.layer.tensors())
-        found.append(Tensor("model.norm.weight", ("gain",)))
-        return found + [Tensor("lm_head.weight", ("head",), transposed=True)] * (not self.tied)
+            found += (tensor.in_layer(number) for tensor in in_a_layer)
+        found.append(Tensor("model.norm.weight", ("gain",), shapes["gain"]))
+        return found if self.tied else [*found, Tensor(HEAD, ("head",), shapes["head"])]
 
-    def ignores(self, name: str) -> bool:
-        """Whether a checkpoint may hold this tensor, although it is no parameter."""
-        return name.endswith("inv_freq")
-
-    def dense_paths(self) -> list[tuple[str, ...]]:
+    def dense_names(self) -> list[str]:
         """The stacks of matrices that can take an adapter."""
-        return [("layers", name) for name in self.layer.dense_names()]
+        return self.layer.dense_names()
 
     def _outer_shapes(self) -> Shapes:
         shapes: Shapes = {"embed": (self.vocab, self.width)}

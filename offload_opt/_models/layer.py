@@ -74,7 +74,7 @@ class Layer:
         for name, shape in self.shapes().items():
             kind = "bias" if name.endswith("_bias") else "weight"
             module = self.names()[name.removesuffix("_bias")]
-            yield Tensor(f"{module}.{kind}", (name,), transposed=len(shape) == 2)
+            yield Tensor(f"{module}.{kind}", (name,), shape)
 
     def dense_names(self) -> list[str]:
         """The matrices that go through `parts.dense`."""

@@ -6,29 +6,39 @@ import operator
 
 import numpy as np
 
+from offload_opt._compat import Shape
 from offload_opt._flat import PyTree
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """The tensor `name` is `leaf_at(path)[index]`, with its last two axes swapped or not."""
+    """The tensor `name` has `shape` here, and fills that much of `leaf(params)[index]`."""
 
     name: str
     path: tuple[str, ...]
+    shape: Shape
     index: tuple[int, ...] = ()
-    transposed: bool = False
+    transposed: bool = True
+    """Whether a checkpoint has its axes in the other order."""
 
     def leaf(self, params: PyTree) -> PyTree:
         return functools.reduce(operator.getitem, self.path, params)
 
-    def to_ours(self, array: np.ndarray) -> np.ndarray:
-        """A view."""
-        return array.swapaxes(-1, -2) if self.transposed else array
+    @property
+    def stored_shape(self) -> Shape:
+        return self.shape[::-1] if self.transposed else self.shape
 
-    def to_theirs(self, array: np.ndarray) -> np.ndarray:
-        """A view."""
-        return self.to_ours(array)
+    def turned(self, array: np.ndarray) -> np.ndarray:
+        """A view of a stored array as we lay it out, or the other way round."""
+        return array.T if self.transposed else array
 
-    def inside(self, prefix: str, path: tuple[str, ...], number: int) -> "Tensor":
-        """One layer's tensor, as a part of the stack at `path`."""
-        return Tensor(prefix + self.name, path + self.path, (number, *self.index), self.transposed)
+    def in_layer(self, number: int) -> "Tensor":
+        """One layer's tensor, as a part of the stack."""
+        return dataclasses.replace(
+            self,
+            name=f"model.layers.{number}.{self.name}",
+            path=("layers", *self.path),
+            index=(number, *self.index),
+        )

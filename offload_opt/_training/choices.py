@@ -34,7 +34,7 @@ class Choice:
             state_bits=8 if self.compact else given.state_bits,
         )
 
-    def code(self, given: Options) -> str:
+    def code(self, given: Options, *, has_frozen: bool = False) -> str:
         options = self.options(given)
         keywords = {
             "select=False": self.mode is None,
@@ -46,9 +46,16 @@ class Choice:
         used = [keyword for keyword, is_used in keywords.items() if is_used]
         if used == ["select=False"]:
             return "tx = optimizer"
-        return f"tx = offload_opt.offload({', '.join(['optimizer', *used])})" + self.weights * (
-            "\nparams = offload_opt.to_host(params)"
-            "\n# In the step: grads = jax.grad(loss)(offload_opt.to_device(params), *batch)"
+        code = f"tx = offload_opt.offload({', '.join(['optimizer', *used])})"
+        if not self.weights:
+            return code
+        if has_frozen:
+            name, reading = "frozen", "params, offload_opt.to_device(frozen)"
+        else:
+            name, reading = "params", "offload_opt.to_device(params)"
+        return (
+            f"{code}\n{name} = offload_opt.to_host({name})"
+            f"\n# In the step: grads = jax.grad(loss)({reading}, *batch)"
         )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,9 @@ class Task:
     micro_batches: int = 1
     in_pieces: bool = False
     """As for `Work`."""
+    frozen: PyTree = None
+    """Weights that are read and not trained. The loss then takes them before the batch."""
+    logs_norm: bool = False
 
     def work(self, backend: Backend) -> Work:
         waits = backend.rewrites_steps and _update_waits(engine_of(self.tx).inner, self.params)
@@ -61,31 +64,52 @@ def _update_waits(optimizer: optax.GradientTransformation, params: PyTree) -> bo
     return len(grads & read) > 1
 
 
+class Logged(NamedTuple):
+    loss: jax.Array
+    gradient_norm: jax.Array | None
+    """Before any clipping. None unless the task asks for it."""
+
+
 class Step:
     """Pure functions, and their abstract arguments. Nothing here allocates."""
 
     def __init__(self, task: Task, choice: Choice, route: Route) -> None:
         self.task, self.route = task, route
         self.tx = choice.applied_to(task.tx)
-        self.params = to_host(task.params) if choice.weights else task.params
+        self.params, self.frozen = task.params, task.frozen
+        if choice.weights and task.frozen is None:
+            self.params = to_host(task.params)
+        elif choice.weights:  # What is trained beside frozen weights is small.
+            self.frozen = to_host(task.frozen)
         self.summing = sum_gradients(select=choice.mode is not None)
 
-    def gradient(self, params: PyTree, *batch: PyTree) -> tuple[jax.Array, PyTree]:
+    def _differentiate(self, params: PyTree, batch: tuple) -> tuple[jax.Array, PyTree]:
+        if self.frozen is not None:
+            batch = to_device(batch[0]), *batch[1:]
         with jax.named_scope("gradients"):
             return jax.value_and_grad(self.task.loss)(to_device(params), *batch)
 
+    def _logged(self, loss: jax.Array, grads: PyTree) -> Logged:
+        if not self.task.logs_norm:
+            return Logged(loss, None)
+        return Logged(loss, optax.tree.norm(optax.tree.cast(grads, jnp.float32)))
+
+    def gradient(self, params: PyTree, *batch: PyTree) -> tuple[Logged, PyTree]:
+        loss, grads = self._differentiate(params, batch)
+        return self._logged(loss, grads), grads
+
     def earlier(self, total: PyTree, params: PyTree, batch: tuple, first: jax.Array) -> PyTree:
         """A summed micro-batch before the last."""
-        value, grads = self.gradient(params, *batch)
-        return self.summing.update(grads, total, first=first)[1], value
+        loss, grads = self._differentiate(params, batch)
+        return self.summing.update(grads, total, first=first)[1], loss
 
     def last(self, params: PyTree, state: PyTree, total: PyTree, batch: tuple) -> PyTree:
         """The last summed micro-batch and the update. With no `total`, that is the whole step."""
-        value, grads = self.gradient(params, *batch)
+        loss, grads = self._differentiate(params, batch)
         with jax.named_scope("optimizer"):
             if total is not None:
                 grads, total = self.summing.update(grads, total, last=True)
-            return *self.tx.apply(grads, state, params), total, value
+            return *self.tx.apply(grads, state, params), total, self._logged(loss, grads)
 
     def main(self, params: PyTree, state: PyTree, carried: PyTree, batch: tuple) -> PyTree:
         """The program that needs the most memory. It takes `arguments`."""
@@ -108,7 +132,8 @@ class Step:
         def joined(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             return x.update(shape=(together * x.shape[0], *x.shape[1:])) if x.shape else x
 
-        return self.params, state, carried, jax.tree.map(joined, self.task.batch)
+        batch = jax.tree.map(joined, self.task.batch)
+        return self.params, state, carried, batch if self.frozen is None else (self.frozen, *batch)
 
     def itemized(self, need: Need, carried: PyTree) -> Need:
         """Names the parts of a `need` that knows only the host's arguments and its temporaries."""

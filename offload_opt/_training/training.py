@@ -1,11 +1,10 @@
 """Runs a `Step`, by whichever route, behind one interface."""
 
-import jax
 import numpy as np
 
 from offload_opt._flat import PyTree
 from offload_opt._jit.jitted import jit
-from offload_opt._training.step import Step
+from offload_opt._training.step import Logged, Step
 from offload_opt._update_first import UpdateFirst
 
 
@@ -19,23 +18,23 @@ class _UpdateLast:
         self._earlier = jit(step.earlier, donate_argnums=0, activations=step.route.activations)
         self._last = step.jitted()
 
-    def step(self, *batches: tuple) -> jax.Array:
+    def step(self, *batches: tuple) -> Logged:
         *others, final = batches
         losses = []
         for number, batch in enumerate(others):
             self._total, loss = self._earlier(self._total, self.params, batch, np.bool(number == 0))
             losses.append(loss)
-        self.params, self.state, self._total, loss = self._last(
+        self.params, self.state, self._total, logged = self._last(
             self.params, self.state, self._total, final
         )
-        return sum(losses, loss)
+        return logged._replace(loss=sum(losses, logged.loss))
 
 
 class Training:
     """Owns the weights and the optimizer's state, which are donated to each step."""
 
-    def __init__(self, step: Step, params: PyTree, state: PyTree) -> None:
-        self._summed = step.route.summed
+    def __init__(self, step: Step, params: PyTree, state: PyTree, frozen: PyTree = None) -> None:
+        self._summed, self._frozen = step.route.summed, frozen
         self._loop: UpdateFirst | _UpdateLast
         if step.route.update_first:
             activations = step.route.activations
@@ -43,10 +42,12 @@ class Training:
         else:
             self._loop = _UpdateLast(step, params, state)
 
-    def step(self, *batches: tuple) -> jax.Array:
-        """One update, and its loss. It takes the step's rows in `route.summed` equal batches."""
+    def step(self, *batches: tuple) -> Logged:
+        """One update. It takes the step's rows in `route.summed` equal batches."""
         if len(batches) != self._summed:
             raise ValueError(f"This route takes {self._summed} batches a step, not {len(batches)}.")
+        if self._frozen is not None:
+            batches = tuple((self._frozen, *batch) for batch in batches)
         if isinstance(self._loop, UpdateFirst):
             return self._loop.step(*batches[0])
         return self._loop.step(*batches)

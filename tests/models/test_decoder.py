@@ -20,6 +20,7 @@ MODEL = Decoder(2, 16, 24, 2, 1, 32, tied=True, biases=("q", "down"), head_norms
 WEIGHTS = random_weights(MODEL.parameters())
 TOKENS = np.random.default_rng(0).integers(-32, 32, (6, 13), np.int32)
 LLAMA = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 32}
+LLAMA |= {"num_key_value_heads": 2}
 
 
 @functools.cache
@@ -78,7 +79,7 @@ def test_the_parameters_are_those_that_run_folders_hold():
     }
 
 
-@pytest.mark.parametrize("kind", ["gpt2", *families.FAMILIES])
+@pytest.mark.parametrize("kind", families.known())
 def test_every_parameter_of_a_family_is_used(kind):
     model = families.decoder(LLAMA | {"model_type": kind, "head_dim": 8})
     jaxpr = jax.make_jaxpr(dataclasses.replace(model, remat=False).loss)(

@@ -8,6 +8,7 @@ import pytest
 
 pytest.importorskip("tokenizers")
 from recipes import data
+from tests.support.pretrained import byte_tokenizer
 
 LINES = ["Première ligne, with a comma.", "第二行 🙂", "שורה שלישית"]
 TEXT = "".join(line + "\n" for line in LINES)
@@ -41,7 +42,8 @@ def test_saved_any_way(tmp_path, name, content, newline, encoding):
         ("a.txt", b"\n \n", "a.txt is empty"),
         ("a.txt", b"short", "a.txt is too short for a batch"),
         ("a.txt", "café au lait".encode("cp1252"), "Save it as UTF-8"),
-        ("a.txt", "plain".encode("utf-16-le"), "byte order mark"),
+        ("a.txt", b"binary\0data", "is not UTF-8"),
+        ("a.txt", b'{"messages": []}\n', "For chat, use `offload-opt finetune`"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2 has no text field 'text'"),
         ("a.jsonl", b'{"text": \n', "line 1 is not JSON"),
         ("missing.txt", None, "Cannot read .*missing.txt"),
@@ -69,3 +71,11 @@ def test_batches_depend_only_on_seed_and_step(tmp_path):
     assert np.array_equal(corpus.batch(0, 5, 3), corpus.batch(0, 5, 3))
     assert not np.array_equal(corpus.batch(0, 5, 3), corpus.batch(0, 6, 3))
     assert corpus.batch(0, 5, 3).shape == (3, 17)
+
+
+def test_a_limit_saved_in_a_tokenizer_discards_nothing(tmp_path):
+    made = byte_tokenizer()
+    made.enable_truncation(4)
+    made.enable_padding(length=64)
+    made.save(str(tmp_path / "tokenizer.json"))
+    assert len(data.codec(tmp_path / "tokenizer.json", 300)[0]("twelve bytes")) == 1 + 12

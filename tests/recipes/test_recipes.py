@@ -7,6 +7,8 @@ import time
 import numpy as np
 import pytest
 
+from offload_opt._models.decoder import Decoder
+from offload_opt._models.presets import PRESETS
 from tests.support import assert_close, assert_equal, import_nnx
 from tests.support.running import SMALL, finish, loopback_address, losses, start
 
@@ -14,7 +16,7 @@ pytest.importorskip("tokenizers")
 import_nnx()
 from orbax.checkpoint import v1 as ocp  # noqa: E402
 
-from recipes import data, finetune_gpt2, gpt2  # noqa: E402
+from recipes import data, finetune_gpt2, gpt2, pretrain_llama  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +51,7 @@ def test_gpt2_learns_and_matches_no_offload_and_accumulation(tmp_path, capsys):
     assert tiny(tmp_path / "b", "--no-offload", "--batch", 1, "--accumulate", 2) == pytest.approx(
         offloaded, rel=1e-4
     )
-    assert "0.0 MiB on the host" in capsys.readouterr().out
+    assert "Optimizer state: 0 B on the host" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -148,6 +150,17 @@ def test_llama_on_two_processes_matches_one_and_resumes_on_one(tmp_path):
     (tmp_path / "two/checkpoints/4").rename(tmp_path / "set aside")
     assert "Resumed from step 2" in finish(start(*common, "--out", tmp_path / "two"))
     assert_close(final_state(tmp_path / "two", 4), want, atol=1e-4)
+
+
+def test_a_muon_run_of_the_first_releases_goes_on(tmp_path, monkeypatch, capsys):
+    flags = ["--optimizer", "muon", "--checkpoint-every", "1", "--out", str(tmp_path)]
+    monkeypatch.setitem(PRESETS, "tiny", Decoder(2, 16, 16, 2, 1, 256))
+    with monkeypatch.context() as patch:
+        patch.setattr(pretrain_llama.muon, "on_stacks", None)
+        pretrain_llama.main([*flags, "--steps", "1"])
+    pretrain_llama.main([*flags, "--steps", "2"])
+    assert "began with Adam" in capsys.readouterr().out
+    assert len(losses(tmp_path)) == 2
 
 
 @pytest.mark.parametrize("flag", ["--out", "--export"])

@@ -24,7 +24,7 @@ def train(model, tx, start, batches, strategy, route, *, devices=1, look_after=N
         for number, rows in enumerate(batches):
             parts = rows.reshape(route.summed, -1, rows.shape[-1])
             given = [jax.device_put((tokens, count), shardings) for tokens in parts]
-            losses.append(float(training.step(*given)))
+            losses.append(float(training.step(*given).loss))
             if number == look_after:
                 training.settled()
         return losses, jax.tree.map(np.array, training.settled()[0])

@@ -62,6 +62,9 @@ class Job:
     """Whether `fn` can take all the micro-batches at once, and cuts them up inside each layer."""
     tokens: int | None = None
     """In a whole step."""
+    frozen: PyTree = None
+    logs_norm: bool = False
+    """These two are as for `Task`."""
 
 
 class _UsersStep(Step):
@@ -84,6 +87,8 @@ def estimate(job: Job, strategy: str) -> Estimate:
         jax.tree.map(lambda x: _on(target, x, largest_axis=False), job.batch),
         job.accumulate,
         job.in_pieces,
+        jax.tree.map(lambda x: _on(target, x, largest_axis=True), job.frozen),
+        job.logs_norm,
     )
     work = Work(target.backend.rewrites_steps) if job.is_step else task.work(target.backend)
     found: dict[Route, Estimate] = {}
@@ -118,7 +123,8 @@ def _one_call(
     with jax.sharding.use_abstract_mesh(target.mesh.abstract_mesh):
         flops = cost.matmul_flops(jax.make_jaxpr(step.main)(*given))
         moved = traffic.count(compiled_step(step.main, given, backend), backend)
-    on_host, resident = (bytes_in(given[:3], kind) for kind in (HOST_KIND, DEVICE_KIND))
+    held = params, state, carried, step.frozen
+    on_host, resident = (bytes_in(held, kind) for kind in (HOST_KIND, DEVICE_KIND))
     touched = resident + sum(map(capacity.shard_bytes, jax.tree.leaves(params)))
 
     def with_host(estimate: Estimate, need: Need) -> Estimate:
@@ -132,7 +138,7 @@ def _one_call(
     )
     modelled = dataclasses.replace(
         modelled,
-        code=choice.code(job.options) + step.route.code(),
+        code=choice.code(job.options, has_frozen=step.frozen is not None) + step.route.code(),
         changes_numbers=bool(choice.options(job.options).state_bits),
         route=step.route,
     )
@@ -180,7 +186,8 @@ def _one_call(
         *signature.declared("params", roles.WEIGHTS, params),
         *signature.declared("state", roles.STATE, state),
         *signature.declared(*waiting, carried),
-        *signature.declared("batch", roles.INPUTS, batch),
+        *signature.declared("frozen", roles.WEIGHTS, step.frozen),
+        *signature.declared("batch", roles.INPUTS, batch if step.frozen is None else batch[1:]),
     ]
     peak = report.of(module, compiled.device_peak, arguments) if module.is_for_gpu else None
     audited = audit.of_module(module, audit.state_findings(arguments), replayed, peak)

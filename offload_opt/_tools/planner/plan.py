@@ -150,7 +150,7 @@ def _balanced(rows: Sequence[Estimate]) -> str | None:
 
 
 def _setup(task: job.Job, *, has_ladders: bool) -> advice.Setup:
-    weights, devices = jax.tree.leaves(task.params), math.prod(task.axes.values())
+    weights, devices = jax.tree.leaves((task.params, task.frozen)), math.prod(task.axes.values())
 
     def nbytes(leaves: Sequence[job.Leaf]) -> int:
         return sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in leaves)
@@ -194,7 +194,7 @@ def prepare(
     engine = engine_of(
         optimizer if isinstance(optimizer, OffloadedTransformation) else offload(optimizer)
     )
-    params, batch = jax.tree.map(_leaf, (params, tuple(batch)))
+    params, batch = jax.tree.map(as_leaf, (params, tuple(batch)))
     settings = sending.settings()
     return job.Job(
         fn, is_step, params, batch, engine.inner, engine.options, chip, axes, settings, ram
@@ -214,7 +214,7 @@ def mesh_axes(devices: int | None, mesh: Mapping[str, int] | None) -> dict[str, 
     return axes
 
 
-def _leaf(x: Any) -> job.Leaf:
+def as_leaf(x: Any) -> job.Leaf:
     if not hasattr(x, "shape"):
         raise TypeError(
             f"plan needs arrays or ShapeDtypeStructs, not {x!r:.60}. Close over it instead."

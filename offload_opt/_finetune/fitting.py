@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-import offload_opt
 from offload_opt import _backends
 from offload_opt._compat import DEVICE_KIND, HOST_KIND
+from offload_opt._finetune.console import InputError, say
 from offload_opt._hardware.need import Need
 from offload_opt._models.decoder import Decoder
 from offload_opt._state import capacity
+from offload_opt._tools.audit import audit
 from offload_opt._tools.peak.roles import ACTIVATIONS
 from offload_opt._tools.planner.targets import Executable, bytes_refused, is_refusal
 from offload_opt._training import choices, routes
@@ -20,8 +21,6 @@ from offload_opt._training.choices import CHOICES
 from offload_opt._training.routes import Fit, Route
 from offload_opt._training.step import Step, Task, bytes_in
 from offload_opt._units import format_bytes
-from recipes import loop
-from recipes.data import InputError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +39,7 @@ def candidates(mode: str) -> list[str]:
     """The strategies that keep optax's numbers, from the lightest."""
     backend, offloading = _backends.likely(), choices.ladder(mode)
     if not backend.has_link:
-        loop.say("This backend has no device memory of its own to fit into.")
+        say("This backend has no device memory of its own to fit into.")
         return offloading[:1]
     if not backend.rewrites_steps:  # The TPU compiler has not checked the others.
         return ["resident", offloading[0]]
@@ -70,7 +69,7 @@ def measure(step: Step, room: int) -> Measured:
             peak = max(bytes_refused(error) or 0, room + 1)
         else:
             memory = Executable.of(compiled.runtime_executable())
-            peak, parts = memory.device_peak, offload_opt.audit(compiled).peak
+            peak, parts = memory.device_peak, audit(compiled).peak
             if parts:  # Only a GPU's program shows these.
                 need, activations = memory.host_need(devices), parts.parts[ACTIVATIONS]
     need = step.itemized(need, given[2])
@@ -99,9 +98,9 @@ def lightest(
             continue
         route, found = _best_route(task, name, work, measure)
         if (fit := found.fit).missing:
-            loop.say(f"--strategy {name} is {_shortage(found)}.")
+            say(f"--strategy {name} is {_shortage(found)}.")
         elif found.need.arrays and (shortage := capacity.shortage_of(found.need)):
-            loop.say(f"A step needs {found.need}, and {shortage}")
+            say(f"A step needs {found.need}, and {shortage}")
         if not fit.missing or len(names) == 1:
             return name, route
     raise InputError(

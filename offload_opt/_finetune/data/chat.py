@@ -1,0 +1,98 @@
+"""Turns a conversation into texts, with the spans of them that are learned."""
+
+import functools
+import itertools
+from typing import TYPE_CHECKING, NamedTuple
+
+from offload_opt._finetune.data import layout, outline
+from offload_opt._finetune.data.layout import Layout, Span
+from offload_opt._finetune.data.notes import Notes
+from offload_opt._finetune.data.records import Conversation, Message
+from offload_opt._finetune.data.template import SPELLINGS, Template
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_OUTLINES_KEPT = 512
+
+
+class Passage(NamedTuple):
+    text: str
+    spans: list[Span]
+    needs_start: bool = False
+    needs_end: bool = False
+    """Whether to add the tokenizer's own tokens for each, unless the text has them."""
+
+
+class Chat:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", notes: Notes) -> None:
+        self.template, self._notes = Template(tokenizer), notes
+        self._start, self._end = str(tokenizer.bos_token or ""), str(tokenizer.eos_token or "")
+        self._tags = outline.tags_in(self.template.source)
+        self._layout = functools.lru_cache(_OUTLINES_KEPT)(self._first_layout_that_works)
+
+    @functools.cached_property
+    def closing(self) -> str:
+        return self.template.closing()
+
+    def passages(self, conversation: Conversation) -> list[Passage]:
+        """Raises ValueError if the template would lose or change a part of it."""
+        conversation = self._tidied(conversation)
+        marker = outline.Marker(self._tags)
+        found: Layout = self._layout(marker.outline(conversation))
+        real = self.template.render(*conversation, found.spelling)
+        if outline.filled(found.whole, marker.texts) != real:
+            lost = next((text for text in marker.texts if text not in real), None)
+            raise ValueError(
+                f"the chat template changes {f'its text {lost!r:.60}' if lost else 'its text'}. "
+                "Change the record, or pass a --chat-template that keeps it."
+            )
+        for note in found.notes:
+            self._notes.add(note)
+        return [self._passage(pieces, marker.texts) for pieces in found.passages]
+
+    def _passage(self, pieces: list[str], texts: list[str]) -> Passage:
+        pieces = [outline.filled(piece, texts) for piece in pieces]
+        if not self.closing:  # Without an end token after it, the last answer would never stop.
+            pieces.pop()
+        edges = list(itertools.accumulate(map(len, pieces)))
+        spans = list(zip(edges[::2], edges[1::2], strict=False))
+        return Passage("".join(pieces), spans, needs_end=not self.closing)
+
+    def _first_layout_that_works(self, marked: outline.Outline) -> Layout:
+        has_calls = any(message.calls for message in marked.conversation.messages)
+        errors = []
+        for spelling in SPELLINGS if has_calls else SPELLINGS[:1]:
+            try:
+                return layout.lay_out(self.template, self.closing, marked, spelling)
+            except ValueError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _tidied(self, conversation: Conversation) -> Conversation:
+        messages = tuple(map(self._without_own_ends, conversation.messages))
+        return Conversation(tuple(map(self._without_unread, messages)), conversation.tools)
+
+    def _without_own_ends(self, message: Message) -> Message:
+        """The template adds the start and the end, which would then stand twice."""
+        content = message.content
+        if self._start and content.startswith(self._start):
+            content = content.removeprefix(self._start)
+        for end in filter(None, (self._end, self.closing)):
+            if content.rstrip().endswith(end):
+                content = content.rstrip().removesuffix(end)
+        if content == message.content:
+            return message
+        self._notes.add("A message's own start or end token gives way to the chat template's")
+        return message._replace(content=content)
+
+    def _without_unread(self, message: Message) -> Message:
+        if not message.others:
+            return message
+        kept = []
+        for key, value in message.others:
+            if key in self.template.source:
+                kept.append((key, value))
+            else:
+                self._notes.add(f"The field {key!r:.40} of a message is not used")
+        return message._replace(others=tuple(kept))

@@ -1,0 +1,201 @@
+"""Turns a file into examples: runs of tokens that each fit a row."""
+
+import bisect
+import dataclasses
+import itertools
+import operator
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import tokenizers
+
+from offload_opt._finetune.console import InputError
+from offload_opt._finetune.data import files, records
+from offload_opt._finetune.data.chat import Chat, Passage
+from offload_opt._finetune.data.notes import Notes
+from offload_opt._finetune.data.records import Conversation, Document, Message, Pair
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+_CHARACTERS_A_TOKEN = 64
+"""A conversation with more than this for each token of a row is too long, unread."""
+_BATCH_CHARACTERS = 2**18
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    path: pathlib.Path
+    seq_len: int
+    field: str | None = None
+
+    @property
+    def has_records(self) -> bool:
+        return files.has_records(self.path, (*records.CHAT_FIELDS, self.field or "text"))
+
+
+class Encoded(NamedTuple):
+    """One record, or one row's worth of plain text."""
+
+    examples: list[np.ndarray]
+    """Each one's first token is not learned. A record that is too long has none."""
+    text: str = ""
+    """The start of a record that is too long."""
+    overlaps: bool = False
+    """Whether each example begins with the last token of the one before."""
+
+
+class _Pending(NamedTuple):
+    where: str
+    passages: list[Passage]
+    may_split: bool
+
+
+class Encoder:
+    def __init__(self, tokenizer: "TokenizersBackend") -> None:
+        self.notes = Notes()
+        self._chat = Chat(tokenizer, self.notes)
+        self._backend: tokenizers.Tokenizer = tokenizer.backend_tokenizer
+        # A tokenizer.json may have these saved in it.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = set(self._backend.get_added_tokens_decoder())
+        probe = self._backend.encode("a")
+        self._start: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]
+        self._end: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]  # pyright: ignore[reportAttributeAccessIssue]
+        self.stop_tokens: set[int] = set()
+        """Those that have ended an answer or a text so far."""
+        self._end_text = str(tokenizer.eos_token or "")
+        unknown = tokenizer.unk_token_id  # Some tokenizers give this name to their end token.
+        self._unknown = None if unknown in (*self._start, *self._end) else unknown
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._backend.decode(list(tokens), skip_special_tokens=False)
+
+    def prompt(self, text: str) -> list[int]:
+        """What the model reads before it answers `text`, or with no template goes on from it."""
+        if not self.has_template:
+            return self._backend.encode(text).ids
+        opened = self._chat.template.render([Message("user", text)], opens=True)
+        return self._backend.encode(opened, add_special_tokens=False).ids
+
+    @property
+    def ends(self) -> set[int]:
+        """The tokens at which a sample stops."""
+        return self.stop_tokens.union(self._end)
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._chat.template.source)
+
+    def read(self, source: Source, limit: int | None = None) -> Iterator[Encoded]:
+        """The first `limit` records, or all of them."""
+        if not source.has_records:
+            yield from itertools.islice(self._plain_text(source), limit)
+            return
+        batch, characters = list[_Pending](), 0
+        for where, value in itertools.islice(files.records(source.path), limit):
+            batch.append(self._pending(where, value, source))
+            characters += 64 + sum(len(passage.text) for passage in batch[-1].passages)
+            if characters >= _BATCH_CHARACTERS:
+                yield from self._encoded(batch, source.seq_len)
+                batch, characters = [], 0
+        yield from self._encoded(batch, source.seq_len)
+
+    def _plain_text(self, source: Source) -> Iterator[Encoded]:
+        waiting, step = np.empty(0, np.int32), source.seq_len
+        for chunk in files.chunks(files.lines(source.path)):
+            ids = self._backend.encode(chunk, add_special_tokens=False).ids
+            self._note_unknown(ids, str(source.path))
+            waiting = np.concatenate([waiting, np.array(ids, np.int32)])
+            while len(waiting) > step:
+                yield Encoded([_example(waiting[: step + 1])])
+                waiting = waiting[step:]
+        if len(waiting) > 1:
+            yield Encoded([_example(waiting)])
+
+    def _pending(self, where: str, value: files.Json, source: Source) -> _Pending:
+        self.notes.where = where
+        try:
+            record = records.read(value, source.field, self.notes)
+            return _Pending(where, self._passages(record), isinstance(record, Document))
+        except ValueError as error:
+            raise InputError(f"{where}: {error}") from None
+        except RecursionError:
+            raise InputError(f"{where}: its JSON is nested too deeply.") from None
+
+    def _passages(self, record: records.Record) -> list[Passage]:
+        match record:
+            case Document(text):
+                return [self._bare("", text)] if text.strip() else []
+            case Pair(prompt, completion, separator) if not self.has_template:
+                return [self._bare(prompt + separator, completion)]
+            case Pair():
+                return self._chat.passages(Conversation(records.as_turns(record)))
+            case Conversation():
+                return self._chat.passages(record)
+
+    def _bare(self, read: str, learned: str) -> Passage:
+        if self._end_text and learned.rstrip().endswith(self._end_text):
+            learned = learned.rstrip()
+        span = len(read), len(read) + len(learned)
+        return Passage(read + learned, [span], needs_start=True, needs_end=True)
+
+    def _encoded(self, batch: list[_Pending], seq_len: int) -> Iterator[Encoded]:
+        def is_worth_reading(record: _Pending) -> bool:
+            longest = max((len(passage.text) for passage in record.passages), default=0)
+            return record.may_split or longest <= _CHARACTERS_A_TOKEN * (seq_len + 1)
+
+        texts = [x.text for record in filter(is_worth_reading, batch) for x in record.passages]
+        found = iter(self._backend.encode_batch(texts, add_special_tokens=False))
+        for record in batch:
+            passages = record.passages if is_worth_reading(record) else []
+            tokens = [self._tokens(x, next(found), record.where) for x in passages]
+            yield self._fitted(record, tokens, seq_len)
+
+    def _fitted(self, record: _Pending, tokens: list[np.ndarray], seq_len: int) -> Encoded:
+        if not record.passages:
+            self.notes.add("An empty text is left out", record.where)
+            return Encoded([])
+        if tokens and max(map(len, tokens)) <= seq_len + 1:
+            return Encoded(list(map(_example, tokens)))
+        if not record.may_split:
+            self.notes.add(f"A record too long for --seq-len {seq_len} is left out", record.where)
+            return Encoded([], record.passages[0].text[: _CHARACTERS_A_TOKEN * seq_len])
+        self.notes.add("A long text is split into several rows", record.where)
+        starts = range(0, len(tokens[0]) - 1, seq_len)
+        return Encoded([_example(tokens[0][at : at + seq_len + 1]) for at in starts], overlaps=True)
+
+    def _tokens(self, passage: Passage, encoding: tokenizers.Encoding, where: str) -> np.ndarray:
+        """A token is learned if any of its characters is."""
+        ids, offsets = encoding.ids, encoding.offsets
+        self._note_unknown(ids, where)
+        has_start = not passage.needs_start or ids[: len(self._start)] == self._start
+        before = [] if has_start else self._start
+        after = self._end if passage.needs_end and ids[-1:] != self._end else []
+        tokens = np.array(before + ids + after, np.int32)
+        read = tokens[: len(before) + len(ids)]
+        np.invert(read, out=read)
+        for start, end in passage.spans:
+            first = bisect.bisect_right(offsets, start, key=operator.itemgetter(1))
+            last = bisect.bisect_left(offsets, end, key=operator.itemgetter(0))
+            if first < last:
+                tokens[len(before) + first : len(before) + last] = ids[first:last]
+                if ids[last - 1] in self._added and not passage.needs_end:
+                    self.stop_tokens.add(ids[last - 1])
+        if passage.needs_end:
+            self.stop_tokens.update(self._end)
+        return tokens
+
+    def _note_unknown(self, ids: list[int], where: str) -> None:
+        if self._unknown is not None and self._unknown in ids:
+            self.notes.add("Text that the tokenizer lacks becomes its unknown token", where)
+
+
+def _example(tokens: np.ndarray) -> np.ndarray:
+    """Nothing predicts the first token, not even the record before it in a packed row."""
+    example = tokens.copy()
+    example[0] = min(example[0], ~example[0])
+    return example

@@ -1,0 +1,159 @@
+"""Finds the answers in what a chat template makes of an outline, and checks that nothing is lost.
+
+There is one rule for every template. An answer is learned from a text in which all its own parts
+show, after all that the model would be shown before writing it. Templates move the system prompt
+and drop earlier reasoning, so the whole conversation may not be such a text. That answer then gets
+a text of its own: the model's prompt, followed by the answer.
+"""
+
+import contextlib
+import itertools
+import os
+from typing import NamedTuple
+
+from offload_opt._finetune.data.outline import CALL_NAME, REASONING, Outline, marks
+from offload_opt._finetune.data.template import Spelling, Template
+
+Span = tuple[int, int]
+_THINK = "<think>"
+_REMEDY = "Change the record, or pass a --chat-template that shows it."
+
+
+class Layout(NamedTuple):
+    """Its texts still hold the outline's marks."""
+
+    whole: str
+    """What the template makes of the whole conversation."""
+    passages: list[list[str]]
+    """Each is a text in pieces, of which every second one is learned."""
+    notes: list[str]
+    spelling: Spelling
+
+
+def lay_out(template: Template, closing: str, outline: Outline, spelling: Spelling) -> Layout:
+    messages, tools = outline.conversation
+    whole = template.render(messages, tools, spelling)
+    left = [
+        _Answer(template, closing, outline, spelling, at)
+        for at, message in enumerate(messages)
+        if message.is_learned
+    ]
+    found: list[tuple[list[Span], str]] = []
+    text = whole
+    while True:
+        spans = {answer: span for answer in left if (span := answer.span_in(text))}
+        if spans:
+            found.append((list(spans.values()), text))
+        if not (left := [answer for answer in left if answer not in spans]):
+            break
+        text = left[-1].own_text()
+    passages = [_cut(text, spans) for spans, text in reversed(found)]
+    notes = _left_out(outline, "".join(text for _, text in found))
+    if len(passages) > 1:
+        notes.append("The chat template shows answers in different ways, so they take several rows")
+    if spelling.short_ids:
+        notes.append("The ids of tool calls become ones that the chat template accepts")
+    return Layout(whole, passages, notes, spelling)
+
+
+def _cut(text: str, spans: list[Span]) -> list[str]:
+    edges = [0, *itertools.accumulate(itertools.chain(*spans), max), len(text)]
+    return [text[start:end] for start, end in itertools.pairwise(edges)]
+
+
+def _numbers(text: str) -> set[int]:
+    return {mark.number for mark in marks(text)}
+
+
+def _left_out(outline: Outline, shown: str) -> list[str]:
+    """What is missing by now is not to be learned, and no answer needs it."""
+    notes, numbers = list[str](), _numbers(shown)
+    for number, part in enumerate(outline.parts):
+        if number not in numbers:
+            notes.append(f"The chat template leaves out a message's {part.kind}")
+    return notes
+
+
+def _shared(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071, as these are not paths
+
+
+def _end_of_marks(text: str) -> int:
+    return max((mark.end for mark in marks(text)), default=0)
+
+
+def _before_thinking(prompt: str) -> str:
+    """A prompt may open the reasoning for the model, or close it. That tag is the answer's."""
+    tail = _end_of_marks(prompt)
+    return prompt[:tail] + prompt[tail:].partition(_THINK)[0]
+
+
+def _after(prompt: str, text: str) -> int | None:
+    """Where `text` stops following the end of `prompt`. They may differ before its last mark."""
+    found = list(marks(prompt))
+    if not found:
+        return _shared(prompt, text)
+    twin = next((mark for mark in marks(text) if mark.number == found[-1].number), None)
+    return twin and twin.end + _shared(prompt[found[-1].end :], text[twin.end :])
+
+
+class _Answer:
+    """The message at one place of an outline."""
+
+    def __init__(
+        self, template: Template, closing: str, outline: Outline, spelling: Spelling, at: int
+    ) -> None:
+        messages, tools = outline.conversation
+        self._message, self._parts, self._closing = messages[at], outline.parts, closing
+        earlier = messages[:at], tools, spelling
+        self._as_last = template.render(messages[: at + 1], tools, spelling)
+        opened = template.render(*earlier, opens=True) if at else ""
+        self._prompt = self._header = _before_thinking(opened)
+        if not at or opened == template.render(*earlier):  # It has no generation prompt.
+            with contextlib.suppress(ValueError):
+                self._header = _before_thinking(template.header(*earlier))
+
+        numbered = list(enumerate(outline.parts))
+        self._own = {number for number, part in numbered if part.message == at}
+        self._written = {n for n in self._own if outline.parts[n].kind != CALL_NAME}
+        self._read = _numbers(self._prompt)
+        for number, part in numbered:
+            if part.message < at and part.kind not in (REASONING, CALL_NAME):
+                self._read.add(number)
+
+    def span_in(self, text: str) -> Span | None:
+        """None unless the answer can be learned from this text."""
+        span = self._find(text)
+        return span if span and not self._missing(text, span) else None
+
+    def own_text(self) -> str:
+        """One from which it can be. Raises ValueError if the template has none."""
+        if self.span_in(self._as_last):
+            return self._as_last
+        text = self._prompt + self._as_last[_after(self._prompt, self._as_last) or 0 :]
+        is_plain = not (self._message.calls or self._message.reasoning)
+        if not self.span_in(text) and is_plain and "</think>" in self._message.content:
+            # Some templates strip reasoning from every answer, although the model writes it.
+            text = self._header + self._message.content + self._closing
+        if self.span_in(text):
+            return text
+        missing = self._missing(text, self._find(text) or (0, 0))
+        lost = self._parts[min(missing)] if missing else "an answer"
+        raise ValueError(f"the chat template leaves out {lost}. {_REMEDY}")
+
+    def _missing(self, text: str, span: Span) -> set[int]:
+        start, end = span
+        return (self._read - _numbers(text[:start])) | (self._written - _numbers(text[start:end]))
+
+    def _find(self, text: str) -> Span | None:
+        if (start := _after(self._header, text)) is None:
+            return None
+        later = [mark for mark in marks(text) if mark.start >= start]
+        written = max((mark.end for mark in later if mark.number in self._own), default=start)
+        limit = min((mark.start for mark in later if mark.start >= written), default=len(text))
+        closed = text.find(self._closing, written, limit) if self._closing else -1
+        if closed >= 0:
+            return start, closed + len(self._closing)
+        # It ends in some other way, which shows when it is the last message.
+        tail = _end_of_marks(self._as_last) if self._own else _after(self._header, self._as_last)
+        return start, written + _shared(self._as_last[tail:].rstrip(), text[written:limit])

@@ -1,0 +1,84 @@
+"""The tensors in a model's safetensors files, under the names that a `Decoder` gives them."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from offload_opt._compat import Shape
+from offload_opt._finetune import pretrained
+from offload_opt._finetune.console import InputError
+from offload_opt._finetune.pretrained import Pretrained
+from offload_opt._models.tensors import EMBEDDING, HEAD
+
+INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
+
+
+class Location(NamedTuple):
+    """A part of a stored tensor."""
+
+    name: str
+    index: tuple[int | slice, ...] = ()
+
+
+class Stored:
+    def __init__(self, model: str, files: dict[str, safe_open]) -> None:
+        self.model, self._files = model, files
+        self.locations = dict(self._located())
+        if EMBEDDING not in self.locations and HEAD in self.locations:
+            # Of two tensors that share their memory, safetensors keeps either one.
+            self.locations[EMBEDDING] = self.locations.pop(HEAD)
+
+    def __iter__(self) -> Iterator[str]:
+        """The names in the files."""
+        return iter(self._files)
+
+    def dtype(self, location: Location) -> str:
+        return self._files[location.name].get_slice(location.name).get_dtype()
+
+    def shape(self, location: Location) -> Shape:
+        whole = self._files[location.name].get_slice(location.name).get_shape()
+        return np.broadcast_to(0, whole)[location.index].shape
+
+    def read(self, location: Location) -> np.ndarray:
+        file = self._files[location.name]
+        if location.index:
+            return file.get_slice(location.name)[location.index]
+        return file.get_tensor(location.name)
+
+    def has_own_head(self) -> bool:
+        """Whether it stores a head that is not a copy of the embedding."""
+        if HEAD not in self.locations:
+            return False
+        return not np.array_equal(*(self.read(self.locations[x]) for x in (HEAD, EMBEDDING)))
+
+    def _located(self) -> Iterator[tuple[str, Location]]:
+        for name in self._files:
+            yield name, Location(name)
+
+
+@contextlib.contextmanager
+def opened(source: Pretrained) -> Iterator[Stored]:
+    """Downloads the files if need be."""
+    with contextlib.ExitStack() as stack:
+        files = {}
+        for name in _file_names(source):
+            if not (path := source.find(name)):
+                raise InputError(f"{source.name} lacks {name}, which {INDEX} lists.")
+            try:
+                file = stack.enter_context(safe_open(path, "numpy"))
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged ({error}). Download it again.") from None
+            files |= dict.fromkeys(file.keys(), file)
+        yield Stored(source.name, files)
+
+
+def _file_names(source: Pretrained) -> list[str]:
+    if source.find(WHOLE):
+        return [WHOLE]
+    if not (index := source.find(INDEX)):
+        raise InputError(f"{source.name} has no {WHOLE}. Save its weights with Transformers.")
+    listed = pretrained.read_json(index).get("weight_map")
+    return sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []

@@ -1,0 +1,103 @@
+"""Reads the settings of a Hugging Face `config.json`, without Transformers."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from offload_opt._models.config import LIMITS
+from offload_opt._models.decoder import Decoder
+from offload_opt._models.rotation import KINDS, Rotation
+
+ATTENTION, MLP = ("q", "k", "v", "out"), ("gate", "up", "down")
+"""The names of their matrices."""
+_LARGEST = 2**31 - 1
+_ONLY_IN_ROPE = {"partial_rotary_factor": 1, "truncate": True}
+
+
+class Settings:
+    """A bad value raises ValueError. One that is only not implemented goes into `missing`."""
+
+    def __init__(self, values: Mapping[str, object]) -> None:
+        self.values, self.missing = values, list[str]()
+
+    def get(self, key: str) -> object:
+        return self.values.get(key)
+
+    def count(self, *keys: str, most: int = _LARGEST, default: int | None = None) -> int:
+        """The first of `keys` that is set."""
+        key = next((key for key in keys if self.get(key) is not None), None)
+        if key is None and default is None:
+            raise ValueError(f"it has no {' or '.join(keys)}.")
+        value = default if key is None else self.get(key)
+        if type(value) is not int or not 1 <= value <= most:
+            raise ValueError(
+                f"{key or keys[0]} must be a whole number from 1 to {most:,}, not {value!r:.40}."
+            )
+        return value
+
+    def real(self, key: str, default: float | None = None) -> float:
+        return _real(key, self.values.get(key, default))
+
+    def only(self, **implemented: object) -> None:
+        """Each of these settings must have that value, or none."""
+        for key, value in implemented.items():
+            if self.get(key) not in (None, value):
+                self.missing.append(f"{key}={self.get(key)!r:.80}")
+
+    def biases(self, **switches: tuple[str, ...]) -> tuple[str, ...]:
+        """The matrices whose setting is on."""
+        return tuple(name for key, names in switches.items() if self.get(key) for name in names)
+
+    def rotation(self, given: object = None, theta: str = "rope_theta") -> Rotation:
+        """From these RoPE settings, or else the model's. Transformers 4 had `theta` beside them."""
+        if given is None:
+            given = self.get("rope_scaling") or self.get("rope_parameters") or {}
+        if not isinstance(given, dict):
+            raise ValueError(f"its RoPE settings must be a JSON object, not {given!r:.40}.")
+        rope = {"rope_theta": self.get(theta), "rope_type": given.get("type")} | given
+        if rope["rope_type"] in ("llama3", "yarn"):
+            rope.setdefault("original_max_position_embeddings", self.get("max_position_embeddings"))
+        rope = {key: value for key, value in rope.items() if value is not None and key != "type"}
+        fields = {field.name for field in dataclasses.fields(Rotation)}
+        for key, value in rope.items():
+            is_known = value in KINDS if key == "rope_type" else key in fields
+            if not is_known and value != _ONLY_IN_ROPE.get(key):
+                self.missing.append(f"RoPE with {key}={value!r:.80}")
+                return Rotation()  # For a plan, since every kind costs the same.
+        kind = str(rope.pop("rope_type", "default"))
+        numbers = {key: _real(key, value) for key, value in rope.items() if key in fields}
+        return dataclasses.replace(Rotation(rope_type=kind), **numbers)
+
+    def llama(self, **changes: object) -> Decoder:
+        """The decoder that the usual settings describe, with these fields changed."""
+        self.only(attention_dropout=0, quantization_config=None, auto_map=None)
+        self.only(hidden_act="silu", partial_rotary_factor=1, rope_interleaved=False)
+        width = self.count("hidden_size", most=LIMITS["width"])
+        heads = self.count("num_attention_heads", most=LIMITS["heads"])
+        has_head_width = self.get("head_dim") is not None
+        rotation = changes.pop("rotation", None) or self.rotation()
+        fields = {
+            "layers": self.count("num_hidden_layers", most=LIMITS["layers"]),
+            "vocab": self.count("vocab_size", most=LIMITS["vocab"]),
+            "hidden": self.count("intermediate_size", most=LIMITS["hidden"], default=4 * width),
+            "kv_heads": self.count("num_key_value_heads", most=LIMITS["heads"], default=heads),
+            "head_width": self.count("head_dim", most=LIMITS["width"]) if has_head_width else None,
+            "tied": bool(self.get("tie_word_embeddings")),
+            "epsilon": self.real("rms_norm_eps", 1e-6),
+            "stated_context": self.count("max_position_embeddings", default=2048),
+        }
+        return Decoder(width=width, heads=heads, rotation=rotation, **fields | changes)  # pyright: ignore[reportArgumentType]
+
+
+def _real(key: str, value: object) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < 1e30:
+        raise ValueError(f"{key} must be a number, 0 or more, not {value!r:.40}.")
+    return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    read: Callable[[Settings], Decoder]
+    defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    """What Transformers assumes where a config is silent."""
+    is_exact: bool = True
+    """If not, the decoder has only the model's parameters and matmuls, which serves a plan."""

@@ -1,0 +1,154 @@
+"""What is learned of a conversation. Each template imitates one habit of a published one."""
+
+import pytest
+
+pytest.importorskip("transformers")
+from offload_opt._finetune.console import InputError
+from tests.support.pretrained import TEMPLATE, conversation, shown, write
+
+OPENS = "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+
+
+def showing(content):
+    return "{% for m in messages %}<s>{{ m.role }}:" + content + "</s>{% endfor %}" + OPENS
+
+
+def system_in_the_turn(condition):
+    return (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{% if " + condition + " %}"
+        "{{ messages[0].content }} {% endif %}{{ m.content }}]{% else %}{{ m.content }}</s>"
+        "{% endif %}{% endfor %}"
+    )
+
+
+CALL = "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
+CALLS = "{% for t in tools or [] %}{{ t.name }};{% endfor %}" + showing("{{ m.content }}" + CALL)
+CALLS_AS_TEXT = showing(
+    "{{ m.content }}{% for c in m.tool_calls %}"
+    "{{ c.function.name + c.function.arguments }}{% endfor %}"
+)
+STRICT_CALLS = (
+    "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{{ raise_exception('take turns') if m.role != loop.cycle('user', 'assistant') }}{% endfor %}"
+    "{% for m in messages %}{% for id in m.tool_calls | map(attribute='id') %}"
+    "{{ raise_exception('nine') if id | length != 9 }}{% endfor %}{% endfor %}" + CALLS
+)
+LAST_REASONING = showing(
+    "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>"
+    "{% endif %}{{ m.content }}"
+)
+NO_REASONING = showing("{{ m.content.rpartition('</think>')[2] }}").replace(
+    "assistant:", "assistant:<think>"
+)
+QUESTION, SYSTEM = {"role": "user", "content": "q"}, {"role": "system", "content": "Be brief."}
+TWO_TURNS = conversation("yes", "yes ", "user:", "é🙂")
+WITH_SYSTEM = {"messages": [SYSTEM, *TWO_TURNS["messages"]]}
+LAMP = '{"name": "lamp", "arguments": {"room": "a \\"b\\"", "level": 3}}</s>'
+
+
+def answer(content="", **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def answered(content="", **fields):
+    return {"messages": [QUESTION, answer(content, **fields)]}
+
+
+def lamp(arguments='{"room": "a \\"b\\"", "level": 3}'):
+    return {"name": "lamp", "arguments": arguments}
+
+
+def one(tmp_path, record, template=TEMPLATE):
+    (found,), notes = shown(write(tmp_path / "a.jsonl", record), template)
+    return found, notes
+
+
+@pytest.mark.parametrize(
+    ("record", "template", "learned"),
+    [
+        (TWO_TURNS, TEMPLATE, "yes</s>é🙂</s>"),
+        (TWO_TURNS, TEMPLATE + "<s>assistant:", "yes</s>é🙂</s>"),
+        (conversation("a", ""), TEMPLATE, "</s>"),
+        (conversation("", "b", "", "c"), TEMPLATE, "b</s>c</s>"),
+        (conversation("a", '{{ 1 }}</s>PART0"END'), TEMPLATE, '{{ 1 }}</s>PART0"END</s>'),
+        ({"messages": [answer("Hello."), QUESTION, answer("a")]}, TEMPLATE, "Hello.</s>a</s>"),
+        ({"messages": [QUESTION, answer("a", weight=0), QUESTION, answer("b")]}, CALLS, "b</s>"),
+        (answered(tool_calls=[{"type": "function", "function": lamp()}]), CALLS, LAMP),
+        (answered(None, tool_calls=[lamp({"room": 'a "b"', "level": 3})]), CALLS, LAMP),
+        (answered(function_call=lamp()), CALLS, LAMP),
+        (answered(tool_calls=[lamp({"level": 3})]), CALLS_AS_TEXT, 'lamp{"level": 3}</s>'),
+        (answered("a") | {"tools": '[{"name": "f"}]'}, CALLS, "a</s>"),
+        (answered("a", reasoning="why"), LAST_REASONING, "<think>why</think>a</s>"),
+        (answered("<think>why</think>a"), NO_REASONING, "<think>why</think>a</s>"),
+        (
+            TWO_TURNS,
+            "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
+            "yesé🙂</s>",
+        ),
+    ],
+)
+def test_each_answer_is_learned_whole_and_nothing_else(tmp_path, record, template, learned):
+    found, notes = one(tmp_path, record, template)
+    assert (found["learned"], notes) == (learned, "")
+
+
+@pytest.mark.parametrize("condition", ["loop.last", "loop.revindex == 2"])
+def test_each_answer_follows_the_system_prompt_wherever_the_template_puts_it(tmp_path, condition):
+    found, notes = one(tmp_path, WITH_SYSTEM, system_in_the_turn(condition))
+    rows = "[Be brief. yes]yes </s>", "[yes]yes </s>[Be brief. user:]é🙂</s>"
+    assert found == {"text": "".join(rows), "learned": "yes </s>é🙂</s>", "rows": 2}
+    assert "several rows" in notes
+
+
+def test_earlier_reasoning_is_learned_in_a_row_of_its_own(tmp_path):
+    turns = [QUESTION, answer("a", reasoning_content="one"), QUESTION, answer("b", thinking="two")]
+    found, _ = one(tmp_path, {"messages": turns}, LAST_REASONING)
+    assert found["learned"] == "<think>one</think>a</s><think>two</think>b</s>"
+    assert found["text"].count("one") == 1
+
+
+def test_a_tool_round_trip_passes_a_strict_template(tmp_path):
+    result = {"role": "tool", "content": {"on": True}}
+    turns = [QUESTION, answer(tool_calls=[lamp() | {"id": "call_1"}]), result, answer("Done.")]
+    found, notes = one(tmp_path, {"messages": turns}, STRICT_CALLS)
+    assert found["learned"] == LAMP + "Done.</s>"
+    assert '<s>tool:{"on": true}</s>' in found["text"]
+    assert "ids of tool calls" in notes
+
+
+@pytest.mark.parametrize(
+    ("record", "template", "note"),
+    [
+        (conversation("<s>q", "a</s>\n"), TEMPLATE, "own start or end token"),
+        (answered("a", name="Ann"), TEMPLATE, "field 'name' of a message is not used"),
+        (answered("a") | {"source": "web"}, TEMPLATE, "field 'source' is not used"),
+        (
+            {"prompt": [QUESTION | {"reasoning": "x"}], "completion": "a"},
+            TEMPLATE,
+            "leaves out a message's reasoning",
+        ),
+    ],
+)
+def test_what_is_not_used_is_named(tmp_path, record, template, note):
+    found, notes = one(tmp_path, record, template)
+    assert found == {"text": "<s>user:q</s>\n<s>assistant:a</s>\n", "learned": "a</s>"}
+    assert note in notes
+    assert notes.endswith("a.jsonl, line 1.")
+
+
+@pytest.mark.parametrize(
+    ("record", "template", "message"),
+    [
+        (answered("a", tool_calls=[lamp()]), TEMPLATE, "leaves out the tool call of message 2"),
+        (answered(function_call=lamp("{}")), TEMPLATE, "leaves out the tool call of message 2"),
+        (answered("a") | {"tools": [{"name": "f"}]}, TEMPLATE, "leaves out the field 'tools'"),
+        (answered("a", reasoning="b"), TEMPLATE, "leaves out the reasoning of message 2"),
+        (WITH_SYSTEM, system_in_the_turn("false"), "leaves out the content of message 1"),
+        (answered("a" * 40), showing("{{ m.content[:20] }}"), "changes its text 'aaa"),
+        (answered("a"), "{{ raise_exception('No.') }}", "refuses it: No."),
+        (answered("a"), None, "no chat template"),
+    ],
+)
+def test_a_record_that_would_lose_a_part_is_refused(tmp_path, record, template, message):
+    with pytest.raises(InputError, match=f"line 2: .*{message}"):
+        shown(write(tmp_path / "a.jsonl", {"text": "fine"}, record), template)

@@ -1,0 +1,165 @@
+"""`offload-opt finetune`, end to end."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+pytest.importorskip("transformers")
+import safetensors.numpy
+
+from offload_opt._finetune import export, tuning
+from tests.support import ROOT, assert_close
+from tests.support.pretrained import conversation, finetune, folder, load, write
+from tests.support.running import finish, losses, start
+
+pytestmark = pytest.mark.slow
+RECORDS = [conversation(str(n), "ab" * (n % 4)) for n in range(20)]
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    """Returns what the command printed. It must exit with `status`."""
+    folder(tmp_path / "model")
+    write(tmp_path / "a.jsonl", *RECORDS)
+
+    def command(*flags, out="run", status=0, devices=1):
+        given = ["--model", tmp_path / "model", "--text", tmp_path / "a.jsonl"]
+        given += ["--out", tmp_path / out, "--seq-len", 32, "--learning-rate", 0.02]
+        code = finetune(*given, *flags, devices=devices)
+        printed = "".join(capsys.readouterr())
+        assert code == status, printed
+        return printed
+
+    return command
+
+
+def held_out(printed):
+    return list(map(float, re.findall(r"Held-out loss [^:]+: (\S+)", printed)))
+
+
+def metrics(out):
+    return list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
+
+
+def test_it_learns_alike_however_it_is_run_and_resumes_and_exports(run, tmp_path):
+    printed = run("--steps", 4, "--no-offload", "--eval-every", 2, "--sample", "7", out="a")
+    before, middle, after = held_out(printed)
+    assert after < middle < before - 0.2
+    assert all(x in printed for x in ("are padding", '"learned": "</s>"', "Sample after: 7\n  ->"))
+    assert list((tmp_path / "a/tensorboard").glob("events.out.tfevents*"))
+
+    flags = "--steps", 4, "--batch", 2, "--accumulate", 2, "--checkpoint-every", 2
+    run(*flags, devices=2)
+    shutil.rmtree(tmp_path / "run/checkpoints/4")
+    printed = run(*flags, "--offload", "weights", "--export", tmp_path / "tuned")
+    assert "--strategy weights (activations on the host, update first)" in printed
+    assert held_out(printed) == pytest.approx([middle, after], rel=1e-3)
+    for name in ("loss", "grad_norm", "learning_rate"):
+        want, got = ([row[name] for row in metrics(tmp_path / out)] for out in ("a", "run"))
+        assert got == pytest.approx(want, rel=1e-3)
+    assert metrics(tmp_path / "run")[1]["learning_rate"] == pytest.approx(0.02)
+
+    printed = run("--model", tmp_path / "tuned", "--steps", 1, "--no-offload", out="b")
+    assert held_out(printed)[0] == pytest.approx(after, rel=1e-3)
+
+
+def test_an_epoch_takes_each_row_once_although_the_batch_changes(run, tmp_path, monkeypatch):
+    seen, step = [], tuning.Tuning.step
+
+    def watched(self, number, batch):
+        seen.extend(row.tobytes() for row in batch.tokens if (row >= 0).any())
+        return step(self, number, batch)
+
+    monkeypatch.setattr(tuning.Tuning, "step", watched)
+    run("--steps", 2, "--no-offload")
+    run("--epochs", 1, "--batch", 3, "--no-offload")
+    assert len(seen) == len(set(seen)) == 18
+    assert len(losses(tmp_path / "run")) == 2 + 4
+    write(tmp_path / "a.jsonl", *RECORDS[1:])
+    assert "has changed" in run("--epochs", 2, status=2)
+
+
+def test_packed_adapters_learn_as_unpacked_ones_and_merge_into_the_export(run, tmp_path):
+    common = "--lora", 2, "--epochs", 3, "--batch", 20, "--eval-text", tmp_path / "a.jsonl"
+    apart = held_out(run(*common, "--no-offload", out="a"))
+    options = "--pack", "--seq-len", 96, "--offload", "weights", "--export", tmp_path / "tuned"
+    printed = run(*common, *options, "--epochs", 1)
+    assert held_out(printed)[0] == pytest.approx(apart[0], rel=1e-4)
+    for name in ("loss", "grad_norm"):
+        want, got = (metrics(tmp_path / out)[0][name] for out in ("a", "run"))
+        assert got == pytest.approx(want, rel=1e-4)
+    assert apart[1] < apart[0] - 0.1
+
+    (model, tuned), base = load(tmp_path / "tuned"), load(tmp_path / "model")[1]
+    assert_close(tuned["embed"], base["embed"], rtol=0, atol=0)
+    assert np.linalg.matrix_rank(tuned["layers"]["up"][0] - base["layers"]["up"][0], 1e-6) == 2
+    again = run("--model", tmp_path / "tuned", *common[2:], "--no-offload", out="b")
+    assert held_out(again)[0] == pytest.approx(held_out(printed)[1], rel=1e-4)
+    assert model.size == sum(x.size for x in jax.tree.leaves(tuned))
+
+
+def test_neither_divergence_nor_a_full_disk_loses_the_run(run, tmp_path, monkeypatch):
+    def no_room(*_, **__):
+        raise OSError("No space left on device")
+
+    flags = "--no-offload", "--checkpoint-every", 1, "--export", tmp_path / "tuned"
+    with monkeypatch.context() as patch:
+        patch.setattr(export, "save_file", no_room)
+        assert "The training is safe in" in run("--steps", 2, *flags, status=2)
+    assert "Step 2 is kept" in run("--steps", 6, *flags, "--learning-rate", 1e30, status=2)
+    assert not list((tmp_path / "tuned").iterdir())
+    printed = run("--steps", 6, *flags)
+    assert "Resumed from step 2" in printed
+    assert held_out(printed)[1] < held_out(printed)[0]
+
+
+def test_a_stored_head_outranks_a_config_that_says_tied(run, tmp_path):
+    folder(tmp_path / "tied", tie_word_embeddings=True)
+    flags = "--steps", 1, "--no-offload", "--export", tmp_path / "tuned"
+    printed = run("--model", tmp_path / "tied", *flags)
+    assert "so they are not tied" in printed
+    assert json.loads((tmp_path / "tuned/config.json").read_text())["tie_word_embeddings"] is False
+    assert "lm_head.weight" in safetensors.numpy.load_file(tmp_path / "tuned/model.safetensors")
+
+
+def test_the_recipe_goes_on_from_a_run_folder_of_cc5f592(tmp_path):
+    """That release made the fixture with these flags and `--checkpoint-every 2`."""
+    model, text = folder(tmp_path / "model", "llama3"), write(tmp_path / "a.jsonl", *RECORDS)
+    out = shutil.copytree(ROOT / "tests/fixtures/finetune-v2", tmp_path / "run")
+    want = losses(out)
+    (out / "run.json").write_text(json.dumps({"model": str(model), "text": str(text)}))
+    flags = "--model", model, "--text", text, "--out", out, "--steps", 4, "--seq-len", 32
+    assert "Resumed from step 2" in finish(
+        start("recipes/finetune.py", *flags, "--learning-rate", 0.02)
+    )
+    assert losses(out) == pytest.approx(want, rel=1e-4)
+
+
+def test_showing_the_data_needs_no_weights_and_writes_nothing(run, tmp_path):
+    for file in (tmp_path / "model").glob("model*"):
+        file.unlink()
+    (tmp_path / "t.jinja").write_bytes(
+        "{% for m in messages %}\r\n{{ m.content }}</s>{% endfor %}\r\n".encode("utf-8-sig")
+    )
+    printed = run("--show-data", 2, "--chat-template", tmp_path / "t.jinja")
+    assert list(map(json.loads, printed.splitlines())) == [
+        {"text": "0</s></s>", "learned": "</s>"},
+        {"text": "1</s>ab</s>", "learned": "ab</s>"},
+    ]
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_core_needs_no_extra_and_the_command_names_its_own():
+    extras = "flax huggingface_hub ijson matplotlib orbax pyarrow safetensors tokenizers tqdm"
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({extras.split()} + ['transformers']))\n"
+        "from offload_opt import _cli; sys.exit(_cli.main(['finetune', '--text', 'a']))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
+    assert (done.returncode, "its 'finetune' extra" in done.stderr) == (2, True), done.stderr
