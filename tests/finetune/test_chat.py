@@ -107,6 +107,24 @@ def test_earlier_reasoning_is_learned_in_a_row_of_its_own(tmp_path):
     assert found["text"].count("one") == 1
 
 
+def test_a_template_may_show_the_date(tmp_path):
+    assert one(tmp_path, answered("a"), "{{ strftime_now('%Y') }}" + TEMPLATE)[1] == ""
+
+
+def test_a_template_that_reacts_to_a_text_is_noted(tmp_path):
+    found, notes = one(
+        tmp_path, answered("a"), "{{ '!' if messages[0].content == 'q' }}" + TEMPLATE
+    )
+    assert (found["learned"], "adds to a record" in notes) == ("a</s>", True)
+
+
+def test_an_answer_after_a_tool_needs_no_more_than_the_model_would_be_shown(tmp_path):
+    turns = [SYSTEM, QUESTION, answer("a"), {"role": "tool", "content": "b"}, answer("c")]
+    found, _ = one(tmp_path, {"messages": turns}, system_in_the_turn("loop.last"))
+    assert found["text"] == "[Be brief. q]a</s>[q]a</s>b</s>c</s>"
+    assert found["learned"] == "a</s>c</s>"
+
+
 def test_a_tool_round_trip_passes_a_strict_template(tmp_path):
     result = {"role": "tool", "content": {"on": True}}
     turns = [QUESTION, answer(tool_calls=[lamp() | {"id": "call_1"}]), result, answer("Done.")]

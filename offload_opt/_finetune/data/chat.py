@@ -8,7 +8,7 @@ from offload_opt._finetune.data import layout, outline
 from offload_opt._finetune.data.layout import Layout, Span
 from offload_opt._finetune.data.notes import Notes
 from offload_opt._finetune.data.records import Conversation, Message
-from offload_opt._finetune.data.template import SPELLINGS, Template
+from offload_opt._finetune.data.template import SPELLINGS, Refusal, Template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -42,14 +42,20 @@ class Chat:
         found: Layout = self._layout(marker.outline(conversation))
         real = self.template.render(*conversation, found.spelling)
         if outline.filled(found.whole, marker.texts) != real:
-            lost = next((text for text in marker.texts if text not in real), None)
-            raise ValueError(
-                f"the chat template changes {f'its text {lost!r:.60}' if lost else 'its text'}. "
-                "Change the record, or pass a --chat-template that keeps it."
-            )
+            self._check_texts(found, marker.texts, real)
         for note in found.notes:
             self._notes.add(note)
         return [self._passage(pieces, marker.texts) for pieces in found.passages]
+
+    def _check_texts(self, found: Layout, texts: list[str], real: str) -> None:
+        """The template has treated the record otherwise than its outline. It may lose nothing."""
+        for mark in outline.marks(found.whole):
+            if outline.filled(found.whole[mark.start : mark.end], texts) not in real:
+                raise ValueError(
+                    f"the chat template changes its text {texts[mark.number]!r:.60}. Change the "
+                    "record, or pass a --chat-template that keeps it."
+                )
+        self._notes.add("The chat template adds to a record for what it says; that is not learned")
 
     def _passage(self, pieces: list[str], texts: list[str]) -> Passage:
         pieces = [outline.filled(piece, texts) for piece in pieces]
@@ -67,7 +73,8 @@ class Chat:
                 return layout.lay_out(self.template, self.closing, marked, spelling)
             except ValueError as error:
                 errors.append(error)
-        raise errors[0]
+        # A spelling that the template took says more than one that it did not.
+        raise min(errors, key=lambda error: isinstance(error, Refusal))
 
     def _tidied(self, conversation: Conversation) -> Conversation:
         messages = tuple(map(self._without_own_ends, conversation.messages))

@@ -33,12 +33,14 @@ class _Examples:
     records: int
     learned: int
     """Tokens."""
+    largest_token: int
     first: str
     """The first record that is trained on, as `--show-data` prints it."""
 
     @classmethod
     def read(cls, encoder: Encoder, source: Source, scratch: pathlib.Path) -> "_Examples":
-        ends, records, learned, first = array.array("q", [0]), 0, 0, ""
+        ends, first = array.array("q", [0]), ""
+        records = learned = largest = 0
         with tempfile.TemporaryFile(dir=scratch) as file:
             for record in encoder.read(source):
                 records += 1
@@ -48,12 +50,13 @@ class _Examples:
                     file.write(example.tobytes())
                     ends.append(ends[-1] + len(example))
                     learned += np.count_nonzero(example >= 0)
+                    largest = max(largest, np.maximum(example, ~example).max())
             if not learned:
                 why = " ".join(encoder.notes) or "Give a file with text in it."
                 raise InputError(f"{source.path} is empty, or has nothing to learn. {why}")
             file.flush()
             tokens = np.memmap(file, np.int32, "r")
-        return cls(tokens, np.asarray(ends), records, int(learned), first)
+        return cls(tokens, np.asarray(ends), records, int(learned), int(largest), first)
 
     def __len__(self) -> int:
         return len(self.ends) - 1
@@ -147,5 +150,5 @@ def prepare(
         f"Of all tokens, {learned:.0%} are learned and {rows.padding:.0%} are padding.{advice}",
         f"An example: {examples.first}",
     ]
-    largest = max(max(x.tokens.max(), ~x.tokens.min()) for x in (examples, others))
-    return Dataset(rows, checked, "\n".join(report), int(largest))
+    largest = max(examples.largest_token, others.largest_token)
+    return Dataset(rows, checked, "\n".join(report), largest)

@@ -1,6 +1,7 @@
 """Turns a file into examples: runs of tokens that each fit a row."""
 
 import bisect
+import concurrent.futures
 import dataclasses
 import itertools
 import operator
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 _CHARACTERS_A_TOKEN = 64
 """A conversation with more than this for each token of a row is too long, unread."""
-_BATCH_CHARACTERS = 2**18
+_BATCH_CHARACTERS = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,8 @@ class _Pending(NamedTuple):
     where: str
     passages: list[Passage]
     may_split: bool
+    is_read: bool
+    """Whether it is worth tokenizing."""
 
 
 class Encoder:
@@ -95,14 +98,25 @@ class Encoder:
         if not source.has_records:
             yield from itertools.islice(self._plain_text(source), limit)
             return
+        # The tokenizer works on one batch while Python prepares the next.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            earlier: Iterator[Encoded] = iter(())
+            for batch in self._batches(source, limit):
+                texts = [x.text for record in batch if record.is_read for x in record.passages]
+                work = pool.submit(self._backend.encode_batch, texts, add_special_tokens=False)
+                yield from earlier
+                earlier = self._encoded(batch, work, source.seq_len)
+            yield from earlier
+
+    def _batches(self, source: Source, limit: int | None) -> Iterator[list[_Pending]]:
         batch, characters = list[_Pending](), 0
         for where, value in itertools.islice(files.records(source.path), limit):
             batch.append(self._pending(where, value, source))
             characters += 64 + sum(len(passage.text) for passage in batch[-1].passages)
             if characters >= _BATCH_CHARACTERS:
-                yield from self._encoded(batch, source.seq_len)
+                yield batch
                 batch, characters = [], 0
-        yield from self._encoded(batch, source.seq_len)
+        yield batch
 
     def _plain_text(self, source: Source) -> Iterator[Encoded]:
         waiting, step = np.empty(0, np.int32), source.seq_len
@@ -120,11 +134,15 @@ class Encoder:
         self.notes.where = where
         try:
             record = records.read(value, source.field, self.notes)
-            return _Pending(where, self._passages(record), isinstance(record, Document))
+            passages = self._passages(record)
         except ValueError as error:
             raise InputError(f"{where}: {error}") from None
         except RecursionError:
             raise InputError(f"{where}: its JSON is nested too deeply.") from None
+        longest = max((len(passage.text) for passage in passages), default=0)
+        may_split = isinstance(record, Document)
+        is_read = may_split or longest <= _CHARACTERS_A_TOKEN * (source.seq_len + 1)
+        return _Pending(where, passages, may_split, is_read)
 
     def _passages(self, record: records.Record) -> list[Passage]:
         match record:
@@ -143,15 +161,15 @@ class Encoder:
         span = len(read), len(read) + len(learned)
         return Passage(read + learned, [span], needs_start=True, needs_end=True)
 
-    def _encoded(self, batch: list[_Pending], seq_len: int) -> Iterator[Encoded]:
-        def is_worth_reading(record: _Pending) -> bool:
-            longest = max((len(passage.text) for passage in record.passages), default=0)
-            return record.may_split or longest <= _CHARACTERS_A_TOKEN * (seq_len + 1)
-
-        texts = [x.text for record in filter(is_worth_reading, batch) for x in record.passages]
-        found = iter(self._backend.encode_batch(texts, add_special_tokens=False))
+    def _encoded(
+        self,
+        batch: list[_Pending],
+        work: concurrent.futures.Future[list[tokenizers.Encoding]],
+        seq_len: int,
+    ) -> Iterator[Encoded]:
+        found = iter(work.result())
         for record in batch:
-            passages = record.passages if is_worth_reading(record) else []
+            passages = record.passages if record.is_read else []
             tokens = [self._tokens(x, next(found), record.where) for x in passages]
             yield self._fitted(record, tokens, seq_len)
 

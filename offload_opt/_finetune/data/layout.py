@@ -11,12 +11,11 @@ import itertools
 import os
 from typing import NamedTuple
 
-from offload_opt._finetune.data.outline import CALL_NAME, REASONING, Outline, marks
+from offload_opt._finetune.data.outline import CALL_NAME, REASONING, Outline, Part, marks
 from offload_opt._finetune.data.template import Spelling, Template
 
 Span = tuple[int, int]
 _THINK = "<think>"
-_REMEDY = "Change the record, or pass a --chat-template that shows it."
 
 
 class Layout(NamedTuple):
@@ -66,12 +65,23 @@ def _numbers(text: str) -> set[int]:
 
 
 def _left_out(outline: Outline, shown: str) -> list[str]:
-    """What is missing by now is not to be learned, and no answer needs it."""
+    """A note on each part that no text shows. If an answer rests on it, that is an error."""
     notes, numbers = list[str](), _numbers(shown)
+    last = max(at for at, x in enumerate(outline.conversation.messages) if x.is_learned)
     for number, part in enumerate(outline.parts):
-        if number not in numbers:
-            notes.append(f"The chat template leaves out a message's {part.kind}")
+        if number in numbers:
+            continue
+        if part.message < last and part.kind not in (REASONING, CALL_NAME):
+            raise _loss_of(part)
+        notes.append(f"The chat template leaves out a message's {part.kind}")
     return notes
+
+
+def _loss_of(part: Part | str) -> ValueError:
+    return ValueError(
+        f"the chat template leaves out {part}. Change the record, or pass a --chat-template that "
+        "shows it."
+    )
 
 
 def _shared(one: str, other: str) -> int:
@@ -113,13 +123,9 @@ class _Answer:
             with contextlib.suppress(ValueError):
                 self._header = _before_thinking(template.header(*earlier))
 
-        numbered = list(enumerate(outline.parts))
-        self._own = {number for number, part in numbered if part.message == at}
-        self._written = {n for n in self._own if outline.parts[n].kind != CALL_NAME}
-        self._read = _numbers(self._prompt)
-        for number, part in numbered:
-            if part.message < at and part.kind not in (REASONING, CALL_NAME):
-                self._read.add(number)
+        self._own = {number for number, part in enumerate(self._parts) if part.message == at}
+        self._written = {number for number in self._own if self._parts[number].kind != CALL_NAME}
+        self._read = _numbers(self._prompt) | (_numbers(self._as_last) - self._own)
 
     def span_in(self, text: str) -> Span | None:
         """None unless the answer can be learned from this text."""
@@ -138,8 +144,7 @@ class _Answer:
         if self.span_in(text):
             return text
         missing = self._missing(text, self._find(text) or (0, 0))
-        lost = self._parts[min(missing)] if missing else "an answer"
-        raise ValueError(f"the chat template leaves out {lost}. {_REMEDY}")
+        raise _loss_of(self._parts[min(missing)] if missing else "an answer")
 
     def _missing(self, text: str, span: Span) -> set[int]:
         start, end = span

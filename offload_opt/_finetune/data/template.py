@@ -1,6 +1,5 @@
 """Hands a conversation to a model's chat template, in the form that the template takes."""
 
-import datetime
 import hashlib
 import json
 from collections.abc import Sequence
@@ -14,6 +13,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _STAND_IN = "ANSWER7"
+
+
+class Refusal(ValueError):
+    """The template raised an error."""
 
 
 class Spelling(NamedTuple):
@@ -31,8 +34,6 @@ class Template:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer, given = tokenizer, tokenizer.chat_template
         self.source: str = "".join(given.values()) if isinstance(given, dict) else given or ""
-        # Some templates show the date, which must not change between two renderings.
-        self._now = datetime.datetime.now()
 
     def render(
         self,
@@ -54,10 +55,9 @@ class Template:
                 tools=json.loads(tools) if tools else None,
                 tokenize=False,
                 add_generation_prompt=opens,
-                strftime_now=self._now.strftime,
             )
         except Exception as error:  # A template is a program, and may raise anything.
-            raise ValueError(f"the chat template refuses it: {one_line(error)}") from None
+            raise Refusal(f"the chat template refuses it: {one_line(error)}") from None
         return str(text)
 
     def header(self, messages: Sequence[Message], tools: str, spelling: Spelling) -> str:
