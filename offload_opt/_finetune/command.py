@@ -35,6 +35,7 @@ def run(settings: Settings) -> None:
         if settings.show_data:
             return _show(settings, source)
         _require_sizes(settings, source.model)
+        source = dataclasses.replace(source, model=_balanced(settings, source.model))
         if settings.plan:
             return steps.plan(settings, source.model)
         mesh = Mesh(np.array(jax.devices()), ("data",))
@@ -52,6 +53,15 @@ def _require_sizes(settings: Settings, model: Decoder) -> None:
         raise InputError(f"--seq-len can be at most {model.context} for this model.")
     if (settings.lora or 0) > model.width:
         raise InputError(f"--lora can be at most {model.width}, the width of this model.")
+
+
+def _balanced(settings: Settings, model: Decoder) -> Decoder:
+    if not (weight := settings.balancing_loss):
+        return model
+    if model.experts is None:
+        raise InputError("--balancing-loss is for a mixture of experts, and this model has none.")
+    weight = model.experts.usual_balancing if weight == "config" else weight
+    return dataclasses.replace(model, balancing=weight)
 
 
 def _template(settings: Settings) -> str | None:

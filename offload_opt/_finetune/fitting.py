@@ -48,7 +48,8 @@ def candidates(mode: str) -> list[str]:
 
 def has_ram_for_a_big_step(model: Decoder, tokens: int, dtype: str) -> bool:
     """On the CPU, where no compile is measured. If not, summed micro-batches take less."""
-    layer_inputs = model.layers * tokens * model.width * jnp.dtype(dtype).itemsize
+    saved = model.layers * (2 if model.experts else 1)
+    layer_inputs = saved * tokens * model.width * jnp.dtype(dtype).itemsize
     float32_copy = 4 * model.size
     # AdamW takes four such copies: the weights, their gradients, and two moments.
     return layer_inputs <= max(float32_copy, capacity.available_ram() - 4 * float32_copy)

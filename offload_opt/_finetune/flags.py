@@ -45,6 +45,10 @@ def _path(text: str) -> pathlib.Path:
     return pathlib.Path(text).expanduser()
 
 
+def _weight(text: str) -> float | str:
+    return text if text == "config" else at_least(0.0)(text)
+
+
 def add_common(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, at_least(1)
     add("--text", type=_path, help="plain text, JSON Lines, a JSON array or Parquet; may be .gz")
@@ -94,6 +98,15 @@ def add_finetune(parser: argparse.ArgumentParser) -> None:
     add("--export", type=local_folder, help="write the result here, for Transformers")
     add("--epochs", type=at_least(0.001, 10**6), help="passes over the data, in place of --steps")
     add("--lora", type=count, metavar="RANK", help="train only adapters, and merge them on export")
+    add(
+        "--balancing-loss",
+        type=_weight,
+        nargs="?",
+        const="config",
+        default=0.0,
+        metavar="WEIGHT",
+        help="add the loss that evens out the experts' loads; alone, at the config's weight",
+    )
 
     add = parser.add_argument_group("data").add_argument
     add("--show-data", type=count, metavar="N", help="print the first N records as learned; exit")

@@ -43,6 +43,7 @@ class Settings(Common):
     strategy: str | None
     """As `--strategy` or `--offload` names it. None is the first that fits."""
     lora: int | None
+    balancing_loss: float | Literal["config"]
     chat_template: pathlib.Path | None
     pack: bool
     epochs: float | None

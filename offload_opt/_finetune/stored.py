@@ -1,6 +1,8 @@
 """The tensors in a model's safetensors files, under the names that a `Decoder` gives them."""
 
 import contextlib
+import itertools
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,6 +16,11 @@ from offload_opt._finetune.pretrained import Pretrained
 from offload_opt._models.tensors import EMBEDDING, HEAD
 
 INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
+_BESIDE_THE_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
+"""Vision, and the layers that predict several tokens at once. An export copies them."""
+_TEXT_PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
+_FUSED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
+"""One tensor for all of a layer's experts, with the gate's rows before the others."""
 
 
 class Location(NamedTuple):
@@ -56,7 +63,19 @@ class Stored:
 
     def _located(self) -> Iterator[tuple[str, Location]]:
         for name in self._files:
-            yield name, Location(name)
+            if _BESIDE_THE_TEXT.match(name):
+                continue
+            prefix = next((x for x in _TEXT_PREFIXES if name.startswith(x)), "")
+            ours = _TEXT_PREFIXES.get(prefix, "") + name.removeprefix(prefix)
+            shape = self.shape(Location(name))
+            if not (fused := _FUSED.fullmatch(ours)) or len(shape) != 3:
+                yield ours, Location(name)
+                continue
+            matrices = fused[2].split("_")
+            rows = shape[1] // len(matrices)
+            for expert, (at, matrix) in itertools.product(range(shape[0]), enumerate(matrices)):
+                index = expert, slice(at * rows, (at + 1) * rows)
+                yield f"{fused[1]}.{expert}.{matrix}_proj.weight", Location(name, index)
 
 
 @contextlib.contextmanager

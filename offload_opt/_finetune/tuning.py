@@ -1,5 +1,6 @@
 """The run that the loop drives: a decoder's step on a dataset's rows."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 
@@ -48,7 +49,8 @@ class Tuning(loop.Run[Batch]):
         self._training = Training(step, state["params"], state["opt_state"], frozen)
         self._frozen, self._summed = frozen, step.route.summed
         self._mesh: Mesh = jax.tree.leaves(step.params)[0].sharding.mesh
-        self._loss = jit(lambda weights, batch: model.loss(to_device(weights), *batch))
+        unbalanced = dataclasses.replace(model, balancing=0.0)
+        self._loss = jit(lambda weights, batch: unbalanced.loss(to_device(weights), *batch))
         self._held_out_loss: float | None = None
         # Even guessing scores the logarithm of the vocabulary.
         self._worst_loss = 2 * max(math.log(model.vocab), self._loss_on(_CHECKED_BATCHES))

@@ -1,5 +1,5 @@
-"""The one decoder that the recipes train, `plan` compiles and the benchmarks time.
+"""The one decoder that `finetune` and the recipes train, `plan` compiles and the benchmarks time.
 
-`decoder` joins the parts: `layer` says what a layer computes, and `stack` and `loss` run a big step
-in pieces. `presets`, `families` and `configs` give it its sizes.
+`decoder` joins the parts: `layer`, `mixers` and `experts` say what a layer computes, and `stack`
+and `loss` run a big step in pieces. `presets` and `families` give it its sizes.
 """

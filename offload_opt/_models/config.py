@@ -14,8 +14,23 @@ LIMITS = {
     "vocab": 2**21,
     "positions": 2**21,
 }
-Norm = Literal["rms", "layer", "bare"]
-"""A layer norm has a gain and a shift. A bare one is a layer norm with neither."""
+Norm = Literal["rms", "offset", "layer", "bare"]
+"""An offset norm is an RMS norm that stores its gain less one. A layer norm has a gain and a shift,
+and a bare one is a layer norm with neither."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    count: int
+    active: int
+    """For each token."""
+    hidden: int
+    normalizes: bool = True
+    """Whether a token's shares in its experts add up to one."""
+    has_shared: bool = False
+    """Whether the layer keeps its MLP beside them."""
+    usual_balancing: float = 0.001
+    """The weight of the balancing loss that the model's config names."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +47,12 @@ class Config:
     """By default the heads divide `width` between them."""
     tied: bool = False
     gated: bool = True
-    """Whether the MLP is SwiGLU. If not, it has one GELU."""
+    """Whether the MLP has a gate, with `activation`. If not, it has one GELU."""
+    activation: Literal["silu", "gelu"] = "silu"
+    experts: Experts | None = None
+    balancing: float = 0.0
+    """The weight in the loss of the experts' imbalance."""
+    embedding_scale: float = 1.0
     biases: tuple[str, ...] = ()
     """The matrices that have one."""
     norm: Norm = "rms"
@@ -77,8 +97,9 @@ class Config:
                 raise ValueError(f"{name} must be a whole number from 1, not {value!r:.40}.")
         if (self.head_width is None and self.width % self.heads) or self.heads % self.kv_heads:
             raise ValueError("heads must divide width, and kv_heads must divide heads.")
-        if self.head % 2 and not self.positions:
-            raise ValueError(f"Rotary positions need heads of an even width, not {self.head}.")
+        rotated = int(self.head * self.rotation.share)
+        if not self.positions and (rotated % 2 or not 0 < rotated <= self.head):
+            raise ValueError(f"Rotary positions need an even width within a head, not {rotated}.")
 
     @property
     def head(self) -> int:

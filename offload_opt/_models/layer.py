@@ -1,108 +1,103 @@
-"""One layer of a decoder, in three stages, of which only the middle one mixes tokens."""
+"""One layer of a decoder: a mixer, and then an MLP, experts or both.
+
+Layers with different mixers share one stack, and so one `scan`, whose savings then hold. Each leaf
+of that stack is as large as the largest weight of its name. A mixer reads its own corner of it, and
+the rest is zero and has no gradient.
+"""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from offload_opt._models import attention, parts
+from offload_opt._models import experts, parts
 from offload_opt._models.config import Config
-from offload_opt._models.parts import Shapes, Weights
+from offload_opt._models.experts import Routed
+from offload_opt._models.mixers import Mixer, Places, Projected
+from offload_opt._models.parts import DOWN, UP, Shapes, Weights
 from offload_opt._models.tensors import Tensor
 
-
-class Places(NamedTuple):
-    """Where each token stands. Every array is (rows, tokens), and is cut as the activations are."""
-
-    positions: jax.Array
-    """Counted from the start of the token's record."""
-    reach: jax.Array | None = None
-    """How many tokens back each may look, if a row holds several records."""
-
-    @classmethod
-    def of(cls, tokens: jax.Array, segments: jax.Array | None) -> "Places":
-        """A record is a run of equal `segments`."""
-        places = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        if segments is None:
-            return cls(places)
-        is_first = segments != jnp.roll(segments, 1, axis=1)
-        positions = places - jax.lax.cummax(jnp.where(is_first, places, 0), axis=1)
-        return cls(positions, positions)
-
-
-_NAMES = {
-    **{name: f"self_attn.{name[0]}_proj" for name in ("q", "k", "v", "out")},
-    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-    **{f"{name}_gain": f"self_attn.{name}_norm" for name in "qk"},
-    "attention_gain": "input_layernorm",
-    "mlp_gain": "post_attention_layernorm",
+_NORMS = {"attention_": "input_layernorm", "mlp_": "post_attention_layernorm"}
+_WITH_OUTPUT_NORMS = {
+    "attention_": "input_layernorm",
+    "mlp_": "pre_feedforward_layernorm",
+    "attention_output_": "post_attention_layernorm",
+    "mlp_output_": "post_feedforward_layernorm",
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """Attention and an MLP. Another kind of layer replaces some stages, and their shapes.
-
-    `stack` may give `before` and `after` any run of tokens, and gives `mix` whole rows.
-    """
-
     config: Config
+    mixers: tuple[Mixer, ...]
+    """The kinds that it may have."""
+
+    @property
+    def _norms(self) -> dict[str, str]:
+        return _WITH_OUTPUT_NORMS if self.config.output_norms else _NORMS
+
+    @property
+    def _has_mlp(self) -> bool:
+        return self.config.experts is None or self.config.experts.has_shared
 
     def shapes(self) -> Shapes:
-        config = self.config
-        width, q, kv = config.width, config.head * config.heads, config.head * config.kv_heads
-        shapes = parts.dense_shapes(
-            config, q=(width, q), k=(width, kv), v=(width, kv), out=(q, width)
-        )
-        shapes |= parts.mlp_shapes(config)
-        norms = {"attention_": width, "mlp_": width}
-        if config.head_norms:
-            norms |= {"q_": config.head, "k_": config.head}
-        if config.output_norms:
-            norms |= {"attention_output_": width, "mlp_output_": width}
-        for prefix, size in norms.items():
-            shapes |= parts.norm_shapes(config, prefix, size)
+        return self._own_shapes() | experts.shapes(self.config)
+
+    def _own_shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        for mixer in self.mixers:
+            for name, shape in mixer.shapes(self.config).items():
+                shapes[name] = tuple(map(max, shape, shapes.get(name, shape)))
+        if self._has_mlp:
+            shapes |= parts.mlp_shapes(self.config)
+        for prefix in self._norms:
+            shapes |= parts.norm_shapes(self.config, prefix, self.config.width)
         return shapes
 
-    def names(self) -> dict[str, str]:
-        """For each weight, its module in a layer of Transformers."""
-        return _NAMES
-
     def tensors(self) -> Iterator[Tensor]:
-        for name, shape in self.shapes().items():
-            kind = "bias" if name.endswith("_bias") else "weight"
-            module = self.names()[name.removesuffix("_bias")]
-            yield Tensor(f"{module}.{kind}", (name,), shape)
+        """Of a layer with one mixer."""
+        (mixer,), mlp = self.mixers, "mlp.shared_expert" if self.config.experts else "mlp"
+        names = parts.dense_tensors(**{x: f"{mlp}.{x}_proj" for x in ("gate", "up", "down")})
+        names |= {f"{prefix}gain": f"{module}.weight" for prefix, module in self._norms.items()}
+        names |= mixer.names()
+        for name, shape in self._own_shapes().items():
+            yield Tensor(names[name], (name,), shape)
+        yield from experts.tensors(self.config)
 
     def dense_names(self) -> list[str]:
         """The matrices that go through `parts.dense`."""
-        return [name for name, shape in self.shapes().items() if len(shape) == 2]
+        return [name for name, shape in self._own_shapes().items() if len(shape) == 2]
 
-    def before(self, x: jax.Array, places: Places, weights: Weights) -> tuple[jax.Array, ...]:
-        """Queries, keys and values."""
-        config = self.config
-        normed = parts.norm(config, x, weights, "attention_")
-        by_head = *x.shape[:2], -1, config.head
-        q, k, v = (parts.dense(normed, weights, name).reshape(by_head) for name in "qkv")
-        if config.head_norms:
-            q, k = parts.norm(config, q, weights, "q_"), parts.norm(config, k, weights, "k_")
-        if not config.positions:
-            q, k = (config.rotation.apply(heads, places.positions) for heads in (q, k))
-        return q, k, v
+    def corners(self, mixer: Mixer, weights: Weights) -> Weights:
+        """With the weights of this mixer, and their adapters, cut to its own shapes."""
+        own = dict(weights)
+        for name, shape in mixer.shapes(self.config).items():
+            corner = tuple(map(slice, shape))
+            own[name] = weights[name][corner]
+            if name + DOWN in weights:
+                own[name + DOWN] = weights[name + DOWN][corner[0]]
+                own[name + UP] = weights[name + UP][:, corner[1]]
+        return own
 
-    def mix(self, projected: tuple[jax.Array, ...], places: Places, weights: Weights) -> jax.Array:
-        mixed = attention.attend(self.config, *projected, reach=places.reach)
-        return mixed.reshape(*mixed.shape[:2], -1)
+    def before(self, mixer: Mixer, inputs: tuple[jax.Array, Places], weights: Weights) -> Projected:
+        x, places = inputs
+        normed = parts.norm(self.config, x, weights, "attention_")
+        return mixer.project(self.config, normed, places, weights)
 
-    def after(self, x: jax.Array, mixed: jax.Array, weights: Weights) -> jax.Array:
+    def after(
+        self, inputs: tuple[jax.Array, jax.Array], weights: Weights
+    ) -> tuple[jax.Array, Routed | None]:
+        """The work on each token alone that follows the mixer. The experts' is still to add."""
+        (x, mixed), config = inputs, self.config
         x += self._output(parts.dense(mixed, weights, "out"), weights, "attention_output_")
-        fed = self.feed_forward(parts.norm(self.config, x, weights, "mlp_"), weights)
-        return x + self._output(fed, weights, "mlp_output_")
-
-    def feed_forward(self, x: jax.Array, weights: Weights) -> jax.Array:
-        return parts.mlp(self.config, x, weights)
+        normed = parts.norm(config, x, weights, "mlp_")
+        if config.experts is None:
+            return x + self._output(
+                parts.mlp(config, normed, weights), weights, "mlp_output_"
+            ), None
+        if config.experts.has_shared:
+            x += experts.shared(config, normed, weights)
+        return x, experts.route(normed, weights)
 
     def _output(self, x: jax.Array, weights: Weights, prefix: str) -> jax.Array:
         return parts.norm(self.config, x, weights, prefix) if self.config.output_norms else x

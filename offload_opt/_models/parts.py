@@ -1,4 +1,4 @@
-"""The parts that work on each token alone. Each finds its weights by name in a flat dictionary."""
+"""The small parts of a layer. Each finds its weights by name in a flat dictionary."""
 
 from collections.abc import Mapping
 
@@ -20,6 +20,12 @@ def dense_shapes(config: Config, **matrices: Shape) -> Shapes:
     return matrices | biases
 
 
+def dense_tensors(**modules: str) -> dict[str, str]:
+    """The names in a checkpoint of these matrices, and of their biases."""
+    biases = {f"{name}_bias": f"{module}.bias" for name, module in modules.items()}
+    return {name: f"{module}.weight" for name, module in modules.items()} | biases
+
+
 def dense(x: jax.Array, weights: Weights, name: str) -> jax.Array:
     product = x @ weights[name]
     if name + DOWN in weights:
@@ -31,15 +37,17 @@ def dense(x: jax.Array, weights: Weights, name: str) -> jax.Array:
 
 
 def norm_shapes(config: Config, prefix: str, width: int) -> Shapes:
-    names = {"rms": ("gain",), "layer": ("gain", "shift"), "bare": ()}[config.norm]
+    names = {"layer": ("gain", "shift"), "bare": ()}.get(config.norm, ("gain",))
     return {prefix + name: (width,) for name in names}
 
 
 def norm(config: Config, x: jax.Array, weights: Weights, prefix: str) -> jax.Array:
     wide = x.astype(jnp.float32)
-    if config.norm != "rms":
+    if config.norm in ("layer", "bare"):
         wide -= wide.mean(-1, keepdims=True)
     scale = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + config.epsilon)
+    if config.norm == "offset":
+        return (wide * scale * (1 + weights[f"{prefix}gain"].astype(jnp.float32))).astype(x.dtype)
     normed = (wide * scale).astype(x.dtype)
     if config.norm != "bare":
         normed *= weights[f"{prefix}gain"]
@@ -52,12 +60,26 @@ def mlp_shapes(config: Config) -> Shapes:
     return dense_shapes(config, **gate, up=widening, down=widening[::-1])
 
 
+def activate(config: Config, x: jax.Array) -> jax.Array:
+    return jax.nn.silu(x) if config.activation == "silu" else jax.nn.gelu(x)
+
+
 def mlp(config: Config, x: jax.Array, weights: Weights) -> jax.Array:
     if config.gated:
-        hidden = jax.nn.silu(dense(x, weights, "gate")) * dense(x, weights, "up")
+        hidden = activate(config, dense(x, weights, "gate")) * dense(x, weights, "up")
     else:
         hidden = jax.nn.gelu(dense(x, weights, "up"))
     return dense(hidden, weights, "down")
+
+
+def convolve(x: jax.Array, taps: jax.Array, positions: jax.Array) -> jax.Array:
+    """Each channel over the last few tokens of its record. The last tap is the token's own."""
+    total = jnp.zeros_like(x, jnp.float32)
+    for back in range(len(taps)):
+        earlier = jnp.pad(x, ((0, 0), (back, 0), (0, 0)))[:, : x.shape[1]]
+        seen = jnp.where(positions[..., None] >= back, earlier, 0)
+        total += seen.astype(jnp.float32) * taps[-1 - back]
+    return total.astype(x.dtype)
 
 
 def look_up(config: Config, table: jax.Array, tokens: jax.Array) -> jax.Array:

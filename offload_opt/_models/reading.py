@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
-from offload_opt._models.config import LIMITS
+from offload_opt._models.config import LIMITS, Experts
 from offload_opt._models.decoder import Decoder
+from offload_opt._models.mixers import Mixer
 from offload_opt._models.rotation import KINDS, Rotation
 
 ATTENTION, MLP = ("q", "k", "v", "out"), ("gate", "up", "down")
 """The names of their matrices."""
-_LARGEST = 2**31 - 1
+_LARGEST, _MOST_EXPERTS = 2**31 - 1, 4096
 _ONLY_IN_ROPE = {"partial_rotary_factor": 1, "truncate": True}
 
 
@@ -37,6 +38,19 @@ class Settings:
     def real(self, key: str, default: float | None = None) -> float:
         return _real(key, self.values.get(key, default))
 
+    def section(self, key: str) -> dict[str, object]:
+        """A copy of the JSON object there, or an empty one."""
+        if not isinstance(value := self.get(key) or {}, dict):
+            raise ValueError(f"{key} must be a JSON object, not {value!r:.40}.")
+        return dict(value)
+
+    def require(self, **implemented: object) -> None:
+        """As `only`, for settings that change the parameters, and so would spoil a plan too."""
+        earlier = len(self.missing)
+        self.only(**implemented)
+        if self.missing[earlier:]:
+            raise ValueError(f"it has {self.missing[earlier]}, which is not implemented.")
+
     def only(self, **implemented: object) -> None:
         """Each of these settings must have that value, or none."""
         for key, value in implemented.items():
@@ -47,17 +61,36 @@ class Settings:
         """The matrices whose setting is on."""
         return tuple(name for key, names in switches.items() if self.get(key) for name in names)
 
-    def rotation(self, given: object = None, theta: str = "rope_theta") -> Rotation:
+    def experts(self, *, normalizes: bool = True, has_shared: bool = False) -> Experts:
+        count = self.count("num_experts", "num_local_experts", most=_MOST_EXPERTS)
+        active = self.count("num_experts_per_tok", most=count)
+        hidden = self.count("moe_intermediate_size", "intermediate_size", most=LIMITS["hidden"])
+        balancing = self.real("router_aux_loss_coef", 0.001)
+        return Experts(count, active, hidden, normalizes, has_shared, balancing)
+
+    def mixers(self, kinds: Mapping[str, Mixer], *, last_of: str) -> tuple[Mixer, ...]:
+        """By `layer_types`. Without that, the second kind ends each run of `last_of` layers."""
+        (usual, rarer), listed = kinds, self.get("layer_types")
+        if listed is None:
+            listed = [usual] * (self.count(last_of, most=LIMITS["layers"]) - 1) + [rarer]
+        elif not isinstance(listed, list) or len(listed) != self.get("num_hidden_layers"):
+            raise ValueError("layer_types must be a list with an entry for each layer.")
+        for kind in listed:
+            if not isinstance(kind, str) or kind not in kinds:
+                raise ValueError(f"it has the layer type {kind!r:.40}, which is not implemented.")
+        return tuple(kinds[kind] for kind in listed)
+
+    def rotation(
+        self, given: dict[str, object] | None = None, theta: str = "rope_theta"
+    ) -> Rotation:
         """From these RoPE settings, or else the model's. Transformers 4 had `theta` beside them."""
         if given is None:
-            given = self.get("rope_scaling") or self.get("rope_parameters") or {}
-        if not isinstance(given, dict):
-            raise ValueError(f"its RoPE settings must be a JSON object, not {given!r:.40}.")
+            given = self.section("rope_scaling") or self.section("rope_parameters")
         rope = {"rope_theta": self.get(theta), "rope_type": given.get("type")} | given
         if rope["rope_type"] in ("llama3", "yarn"):
             rope.setdefault("original_max_position_embeddings", self.get("max_position_embeddings"))
         rope = {key: value for key, value in rope.items() if value is not None and key != "type"}
-        fields = {field.name for field in dataclasses.fields(Rotation)}
+        fields = {field.name for field in dataclasses.fields(Rotation)} - {"share"}
         for key, value in rope.items():
             is_known = value in KINDS if key == "rope_type" else key in fields
             if not is_known and value != _ONLY_IN_ROPE.get(key):
@@ -70,11 +103,16 @@ class Settings:
     def llama(self, **changes: object) -> Decoder:
         """The decoder that the usual settings describe, with these fields changed."""
         self.only(attention_dropout=0, quantization_config=None, auto_map=None)
-        self.only(hidden_act="silu", partial_rotary_factor=1, rope_interleaved=False)
+        if "experts" not in changes:
+            self.require(num_experts=0, num_local_experts=0, n_routed_experts=0)
+        if "activation" not in changes:
+            self.only(hidden_act="silu")
+        if "rotation" not in changes:
+            self.only(partial_rotary_factor=1, rope_interleaved=False)
+            changes["rotation"] = self.rotation()
         width = self.count("hidden_size", most=LIMITS["width"])
         heads = self.count("num_attention_heads", most=LIMITS["heads"])
         has_head_width = self.get("head_dim") is not None
-        rotation = changes.pop("rotation", None) or self.rotation()
         fields = {
             "layers": self.count("num_hidden_layers", most=LIMITS["layers"]),
             "vocab": self.count("vocab_size", most=LIMITS["vocab"]),
@@ -85,7 +123,7 @@ class Settings:
             "epsilon": self.real("rms_norm_eps", 1e-6),
             "stated_context": self.count("max_position_embeddings", default=2048),
         }
-        return Decoder(width=width, heads=heads, rotation=rotation, **fields | changes)  # pyright: ignore[reportArgumentType]
+        return Decoder(width=width, heads=heads, **fields | changes)  # pyright: ignore[reportArgumentType]
 
 
 def _real(key: str, value: object) -> float:

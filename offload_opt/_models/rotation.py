@@ -12,7 +12,7 @@ KINDS = ("default", "linear", "llama3", "yarn")
 
 @dataclasses.dataclass(frozen=True)
 class Rotation:
-    """The fields have their names in Transformers' `rope_parameters`."""
+    """All but the last field have their names in Transformers' `rope_parameters`."""
 
     rope_theta: float = 10_000.0
     rope_type: str = "default"
@@ -23,9 +23,17 @@ class Rotation:
     beta_slow: float = 1.0
     beta_fast: float = 32.0
     attention_factor: float | None = None
+    share: float = 1.0
+    """Of each head. The rest is not rotated."""
 
     def apply(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """`x` is shaped (rows, tokens, heads, width), and `positions` (rows, tokens)."""
+        rotated = int(x.shape[-1] * self.share)
+        if rotated == x.shape[-1]:
+            return self._turned(x, positions)
+        return jnp.concatenate([self._turned(x[..., :rotated], positions), x[..., rotated:]], -1)
+
+    def _turned(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         half = x.shape[-1] // 2
         speeds = self.rope_theta ** (-np.arange(half) / half)
         slowed = np.clip(self._share_slowed(speeds), 0, 1)

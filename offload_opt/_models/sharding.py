@@ -1,9 +1,12 @@
 """FSDP on a mesh of Auto axes: all devices share the rows of a batch, and each weight."""
 
+from collections.abc import Callable
+
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from offload_opt._compat import Shape
+from offload_opt._flat import PyTree
 
 
 def of_weight(mesh: Mesh | AbstractMesh, shape: Shape) -> NamedSharding:
@@ -24,3 +27,15 @@ def by_row(x: jax.Array) -> jax.Array:
         return x
     mesh = jax.typeof(x).sharding.mesh
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
+
+
+def on_each_device(
+    fn: Callable[[PyTree, PyTree], jax.Array], rows: tuple[jax.Array, ...], weights: PyTree
+) -> jax.Array:
+    """`fn(rows, weights)`, with each device on its own rows and with the whole of the weights."""
+    if devices(rows[0]) == 1 or len(rows[0]) % devices(rows[0]):
+        return fn(rows, weights)
+    mesh = jax.typeof(rows[0]).sharding.mesh
+    split = PartitionSpec(mesh.axis_names)
+    specs = {"in_specs": (split, PartitionSpec()), "out_specs": split}
+    return jax.shard_map(fn, mesh=mesh, check_vma=False, **specs)(rows, weights)

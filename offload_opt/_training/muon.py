@@ -8,6 +8,6 @@ import optax
 
 def on_stacks(rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
     """On each layer's matrices. Optax would pick every leaf of two axes, such as stacked gains."""
-    layers = optax.contrib.MuonDimensionNumbers(1, 2)
-    pick = functools.partial(jax.tree.map, lambda x: layers if x.ndim == 3 else None)
+    matrices = optax.contrib.MuonDimensionNumbers(-2, -1)
+    pick = functools.partial(jax.tree.map, lambda x: matrices if x.ndim >= 3 else None)
     return optax.contrib.muon(rate, muon_weight_dimension_numbers=pick)

@@ -26,7 +26,14 @@ def _offload_small_leaves(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [OFTEN("llama3", "--lora 4 --pack"), RARELY("qwen2", "--sample a --export {}/tuned")],
+    [
+        OFTEN("qwen3_5_moe", "--pack --balancing-loss"),
+        OFTEN("gemma3", "--lora 4"),
+        RARELY("qwen3_moe", "--dtype bfloat16"),
+        RARELY("gemma3", "--pack"),
+        RARELY("qwen3_5", ""),
+        RARELY("qwen2", "--sample a --export {}/tuned"),
+    ],
 )
 def test_everything_on_the_host_trains_as_no_offload(tmp_path, capsys, name, flags):
     records = (conversation(str(n), "ab" * (n % 4)) for n in range(12))
@@ -43,4 +50,4 @@ def test_everything_on_the_host_trains_as_no_offload(tmp_path, capsys, name, fla
     printed = capsys.readouterr().out.partition("--strategy weights")[2]
     assert "activations on the host, update first" in printed
     assert " 0 B on the host" not in printed
-    assert found["weights"] == pytest.approx(found["none"], rel=1e-3)
+    assert found["weights"] == pytest.approx(found["none"], rel=0.03 if "bfloat" in flags else 1e-3)

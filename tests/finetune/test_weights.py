@@ -1,5 +1,6 @@
 """Loading a model's files, and writing them again."""
 
+import dataclasses
 import json
 import os
 
@@ -42,6 +43,17 @@ def test_logits_and_sizes_are_transformers(path):
     logits = jax.jit(model.logits)(params, TOKENS)
     assert_close(logits[0, :, :16], np.load(path / "logits.npy"), atol=2e-5)
     assert configs.find(str(path)) == model
+
+
+@EACH_MODEL
+def test_gradients_are_transformers(path):
+    model, params = load(path)
+    if model.experts:
+        model = dataclasses.replace(model, balancing=model.experts.usual_balancing)
+    # Transformers counts the last token in the experts' balance, although it predicts nothing.
+    tokens = np.append(TOKENS, [[~0]], axis=1)
+    got = jax.jit(jax.grad(model.loss))(params, tokens)
+    assert_close(got, load(path / "gradients")[1], rtol=1e-3, atol=2e-5)
 
 
 @EACH_MODEL

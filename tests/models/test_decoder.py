@@ -11,6 +11,7 @@ import pytest
 
 from offload_opt._models import configs, families, lora, parts, presets
 from offload_opt._models.decoder import Decoder
+from offload_opt._models.families import llama, qwen, sketches
 from offload_opt._models.rotation import Rotation
 from offload_opt._tools.planner import cost
 from tests.support import assert_close, make_mesh
@@ -57,7 +58,8 @@ def test_cutting_long_rows_recomputes_only_the_projections_before_attention():
         return cost.matmul_flops(jax.make_jaxpr(jax.grad(model.loss))(WEIGHTS, TOKENS))
 
     projections = sum(WEIGHTS["layers"][name].size for name in "qkv")
-    assert flops(None) == flops(12) <= flops(4) <= flops(12) + 2 * 6 * 12 * projections
+    head = 2 * 6 * 12 * WEIGHTS["embed"].size  # A step of several pieces saves no logits.
+    assert flops(None) + head == flops(12) <= flops(4) <= flops(12) + 2 * 6 * 12 * projections
 
 
 def test_a_common_tokens_gradient_keeps_growing_in_a_big_step():
@@ -79,9 +81,12 @@ def test_the_parameters_are_those_that_run_folders_hold():
     }
 
 
-@pytest.mark.parametrize("kind", families.known())
+@pytest.mark.parametrize("kind", [*sketches.FAMILIES, *llama.FAMILIES, *qwen.FAMILIES])
 def test_every_parameter_of_a_family_is_used(kind):
-    model = families.decoder(LLAMA | {"model_type": kind, "head_dim": 8})
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 4}
+    experts |= {"shared_expert_intermediate_size": 4}
+    settings = LLAMA | (experts if kind in ("mixtral", "qwen2_moe") else {})
+    model = families.decoder(settings | {"model_type": kind, "head_dim": 8})
     jaxpr = jax.make_jaxpr(dataclasses.replace(model, remat=False).loss)(
         model.parameters(stacked=False), TOKENS
     ).jaxpr

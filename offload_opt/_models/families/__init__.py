@@ -51,4 +51,9 @@ def _kind(config: Mapping[str, object]) -> str:
 
 
 def _settings(config: Mapping[str, object]) -> Settings:
-    return Settings({**known()[_kind(config)].defaults, **config})
+    """A model that also has vision keeps its text's settings apart, except for these few."""
+    given = dict(config)
+    if text := Settings(config).section("text_config"):
+        outer = ("tie_word_embeddings", "quantization_config", "auto_map")
+        given = text | {key: config[key] for key in outer if config.get(key) is not None}
+    return Settings({**known()[_kind(config)].defaults, **given})

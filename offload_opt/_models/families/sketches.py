@@ -21,6 +21,15 @@ def _gpt2(settings: Settings) -> Decoder:
     )
 
 
+def _qwen2_moe(settings: Settings) -> Decoder:
+    settings.require(decoder_sparse_step=1, mlp_only_layers=[])
+    return settings.llama(
+        biases=("q", "k", "v"),
+        hidden=settings.count("shared_expert_intermediate_size", most=LIMITS["hidden"]),
+        experts=settings.experts(has_shared=True),
+    )
+
+
 def _like_llama(defaults: dict[str, object] | None = None, **changes: object) -> Family:
     def read(settings: Settings) -> Decoder:
         biases = settings.biases(attention_bias=ATTENTION, mlp_bias=MLP)
@@ -40,5 +49,6 @@ FAMILIES = {
     "olmo": _like_llama(norm="bare"),
     "gemma": _like_llama(_GEMMA),
     "gemma2": _like_llama(_GEMMA, output_norms=True),
-    "gemma3_text": _like_llama(_GEMMA, output_norms=True, head_norms=True),
+    "mixtral": Family(lambda settings: settings.llama(experts=settings.experts()), is_exact=False),
+    "qwen2_moe": Family(_qwen2_moe, is_exact=False),
 }

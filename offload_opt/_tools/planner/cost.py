@@ -11,7 +11,7 @@ from offload_opt._tools.traffic import Traffic
 
 
 def matmul_flops(jaxpr: Jaxpr) -> float:
-    """Over all devices. Each branch of a `cond` counts, and a `while` counts once."""
+    """Over all devices. A `cond` counts as its dearest branch, and a `while` counts once."""
     total = 0.0
     for eqn in _compat.open_jaxpr(jaxpr)[0].eqns:
         if eqn.primitive.name == "dot_general":
@@ -19,7 +19,10 @@ def matmul_flops(jaxpr: Jaxpr) -> float:
             depth = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
             total += 2 * depth * eqn.outvars[0].aval.size
         turns = eqn.params["length"] if eqn.primitive.name == "scan" else 1
-        total += turns * sum(map(matmul_flops, jaxprs_in_params(eqn.params)))
+        inside = list(map(matmul_flops, jaxprs_in_params(eqn.params)))
+        if eqn.primitive.name == "shard_map":
+            turns = math.prod(eqn.params["mesh"].shape[x] for x in eqn.params["mesh"].axis_names)
+        total += max(inside) if eqn.primitive.name == "cond" else turns * sum(inside)
     return total
 
 
