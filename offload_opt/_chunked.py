@@ -21,7 +21,8 @@ def chunked(fn: Callable[..., PyTree], size: int, axis: int = 0) -> Callable[...
 
     Every array in `x` is cut along `axis`, and the results are joined along it. Each piece is
     rematerialized, and the gradients of `shared` are summed in float32. Pass weights as `shared`:
-    the gradient of an array that `fn` closes over is summed in that array's own type.
+    the gradient of an array that `fn` closes over is summed in that array's own type. A
+    shared random key gives every piece the same draws, so put a key for each row into `x`.
 
     On a mesh, a piece takes the same number of rows from each device, so `fn` must treat each row
     alone, and `size` should be a multiple of the number of devices that share the axis.

@@ -50,7 +50,9 @@ class Halves:
         `given` are the step's own parameters, whose sharding is known, if `params` are newer.
         """
         results = self.gradient(to_device(params), *batch)
-        if not isinstance(results, tuple) or len(results) != 2:
+        is_pair = isinstance(results, tuple) and len(results) == 2
+        # `jax.grad` with `has_aux` also gives a pair, with the gradients first.
+        if not is_pair or _count(results[1]) < _count(results[0]) == _count(params):
             raise TypeError(
                 "UpdateFirst needs a function that returns (value, gradients), such as "
                 "jax.value_and_grad(loss)."
@@ -79,6 +81,10 @@ class Halves:
     def ordinary_step(self, params: PyTree, state: PyTree, batch: tuple) -> tuple[PyTree, ...]:
         grads, value = self.differentiate(params, state, batch)
         return *self.update(params, state, grads, (value, batch)), value
+
+
+def _count(tree: PyTree) -> int:
+    return sum(map(jnp.size, Flat.of(tree).arrays))
 
 
 def _sharded_like(grads: PyTree, params: PyTree) -> PyTree:

@@ -130,7 +130,6 @@ class _Job:
             model, step = steps.fitted(self.settings, self._model(weights), mesh)
             frozen = step.frozen and loading.load(weights, model, step.frozen)
             state = self._first_state(weights, model, step)
-        self.origin.write(self.settings.out)
         saves.report_memory((state["params"], frozen), state["opt_state"])
         self._warn_of_a_full_disk(state)
         run = Tuning(
@@ -138,7 +137,10 @@ class _Job:
             dataset=self.dataset,
             leg=self.leg,
             rate=steps.rate(self.settings),
+            first_loss=self.earlier and self.earlier.first_loss,
         )
+        notes = {"last_step": self.settings.steps, "first_loss": run.first_loss}
+        dataclasses.replace(self.origin, **notes).write(self.settings.out)
         sampler = Sampler(model, self.encoder.ends)
         self._report(run, sampler, f"at step {self.leg.step}" if self.leg.step else "before")
         try:
@@ -162,6 +164,13 @@ class _Job:
         elif differs:
             say("This run began by ignoring the stored lm_head, and goes on so.")
         loading.check(weights, model)
+        if self.settings.lora:  # Its checkpoints hold only the adapters.
+            self.origin = dataclasses.replace(self.origin, base=weights.fingerprint())
+            if self.earlier and self.earlier.base != self.origin.base:
+                raise InputError(
+                    f"The adapters in {self.settings.out} were not trained on the weights that "
+                    f"{self.source.name} has now. Put those back, or choose another --out."
+                )
         return model
 
     def _first_state(self, weights: stored.Stored, model: Decoder, step: Step) -> dict[str, PyTree]:

@@ -51,8 +51,17 @@ def prepare(source: Pretrained, folder: pathlib.Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     leaves = len(jax.tree.leaves(source.model.parameters()))
     is_source = folder.resolve() == pathlib.Path(source.name).resolve()
-    if is_source or not all(_is_an_export(x, leaves) for x in folder.glob("*.safetensors")):
+    weights = list(folder.glob("*.safetensors"))
+    has_a_model = weights or any((folder / name).exists() for name in ("config.json", *_COPIED))
+    is_ours = weights and all(_is_an_export(path, leaves) for path in weights)
+    if is_source or (has_a_model and not is_ours):
         raise InputError(f"{folder} holds another model. Choose a new folder for --export.")
+    _generation_config(source)
+
+
+def _generation_config(source: Pretrained) -> dict[str, Json]:
+    path = source.find("generation_config.json")
+    return pretrained.read_json(path) if path else {}
 
 
 def _is_an_export(path: pathlib.Path, leaves: int) -> bool:
@@ -73,7 +82,7 @@ def write(source: Pretrained, stored: Stored, tuned: Tuned, folder: pathlib.Path
         _write_configs(source, tuned, draft)
         _write_tokenizer(source, tuned.template, draft)
         _write_weights(_tensors(stored, tuned), draft)
-        for outdated in (folder / INDEX, folder / _TEMPLATE, *folder.glob("*.safetensors")):
+        for outdated in (*(folder / x for x in (INDEX, *_COPIED)), *folder.glob("*.safetensors")):
             outdated.unlink(missing_ok=True)
         for path in draft.iterdir():
             path.replace(folder / path.name)
@@ -95,8 +104,7 @@ def _write_configs(source: Pretrained, tuned: Tuned, folder: pathlib.Path) -> No
             section["tie_word_embeddings"] = tuned.model.tied
     _write_json(folder / "config.json", config)
 
-    path = source.find("generation_config.json")
-    generation = pretrained.read_json(path) if path else {}
+    generation = _generation_config(source)
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
         given = [section[key] for section in sections if section.get(key) is not None]
         if given and generation.get(key) is None:

@@ -15,8 +15,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from tqdm import tqdm
 
-from offload_opt._finetune import metrics, saves
+from offload_opt._finetune import saves
 from offload_opt._finetune.console import InputError, say
+from offload_opt._finetune.metrics import Metrics
 from offload_opt._finetune.saves import Saves
 from offload_opt._finetune.settings import Common
 from offload_opt._flat import PyTree
@@ -56,7 +57,9 @@ def drive(run: Run, settings: Common, saved: Saves, *, saves_last: bool) -> None
         say("No step is left to run. Ask for more, or choose another --out to start over.")
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(_deferred_signals())
-        log = stack.enter_context(metrics.recording(settings.out, start)) if is_leader else None
+        metrics = Metrics(settings.out, start) if is_leader else None
+        if metrics:
+            stack.callback(metrics.close)
         bar = stack.enter_context(
             tqdm(total=last, initial=start, unit="step", disable=not is_leader)
         )
@@ -66,8 +69,8 @@ def drive(run: Run, settings: Common, saved: Saves, *, saves_last: bool) -> None
             has_diverged = not (math.isfinite(watched) or settings.skip_nonfinite)
             if not has_diverged:
                 figures |= run.evaluate(number)
-            if log:
-                log(number, figures)
+            if metrics:
+                metrics.log(number, figures)
             speed = f"{figures['tokens_per_second']:,.0f} tokens/s"
             bar.set_postfix_str(f"loss {figures['loss']:.3f}, {speed}", refresh=False)
             bar.update()
@@ -81,8 +84,6 @@ def drive(run: Run, settings: Common, saved: Saves, *, saves_last: bool) -> None
             if received:
                 say(f"\nSaved step {number} in {saved.folder}. Run the same command to resume.")
                 sys.exit(128 + received)
-    if is_leader:
-        metrics.plot(settings.out)
 
 
 def _steps(run: Run, settings: Common, start: int) -> Iterator[tuple[int, dict[str, float]]]:
@@ -122,10 +123,10 @@ def _agreed(signal_number: int) -> int:
 @contextlib.contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
     received = [0]
-    before = {
-        number: signal.signal(number, lambda sent, _: received.append(sent))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    stopping = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        stopping.append(signal.SIGHUP)
+    before = {x: signal.signal(x, lambda sent, _: received.append(sent)) for x in stopping}
     try:
         yield received
     finally:

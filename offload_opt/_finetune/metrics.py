@@ -4,12 +4,16 @@ import contextlib
 import json
 import math
 import pathlib
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping
 
 from matplotlib.figure import Figure
-from tensorboardX import SummaryWriter
+from tensorboardX import summary
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-Log = Callable[[int, Mapping[str, float]], None]
+from offload_opt._finetune.console import one_line, say
+
 _LINES = "metrics.jsonl"
 
 
@@ -23,31 +27,50 @@ def _rows(out: pathlib.Path) -> Iterator[dict[str, float]]:
                 yield json.loads(line)
 
 
-@contextlib.contextmanager
-def recording(out: pathlib.Path, start: int) -> Iterator[Log]:
-    """Keeps the figures up to step `start`. Later ones belong to steps that will run again."""
-    draft = out / "metrics.tmp"
-    with draft.open("w") as file:
-        file.writelines(json.dumps(row) + "\n" for row in _rows(out) if row["step"] <= start)
-    draft.replace(out / _LINES)
-    # A relative path with a colon would be taken for a bucket.
-    board = SummaryWriter(str(out.absolute() / "tensorboard"), purge_step=start + 1, flush_secs=10)
-    with board, (out / _LINES).open("a") as file:
+class Metrics:
+    """A figure that cannot be written is never worth the run, so that only warns, once."""
 
-        def log(step: int, figures: Mapping[str, float]) -> None:
-            finite = {name: x for name, x in figures.items() if math.isfinite(x)}
-            print(
-                json.dumps({"step": step} | dict.fromkeys(figures) | finite), file=file, flush=True
-            )
+    def __init__(self, out: pathlib.Path, start: int) -> None:
+        """Keeps the figures up to step `start`. Later ones belong to steps that will run again."""
+        self._out, self._board, self._has_warned = out, None, False
+        with self._trying():
+            draft = out / "metrics.tmp"
+            with draft.open("w") as file:
+                file.writelines(json.dumps(x) + "\n" for x in _rows(out) if x["step"] <= start)
+            draft.replace(out / _LINES)
+            (out / "tensorboard").mkdir(exist_ok=True)
+            # `SummaryWriter` writes on a thread, and hangs once an error has ended that.
+            self._board = EventsWriter(str(out.absolute() / "tensorboard/events"))
+            self._write_event(start + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def log(self, step: int, figures: Mapping[str, float]) -> None:
+        finite = {name: x for name, x in figures.items() if math.isfinite(x)}
+        with self._trying():
+            with (self._out / _LINES).open("a") as file:
+                print(json.dumps({"step": step} | dict.fromkeys(figures) | finite), file=file)
             for name, value in finite.items():
-                board.add_scalar(name, value, step)
+                self._write_event(step, summary=summary.scalar(name, value))
 
-        yield log
+    def close(self) -> None:
+        with self._trying():
+            if self._board:
+                self._board.close()
+            rows = [row for row in _rows(self._out) if row["loss"] is not None]
+            figure = Figure(figsize=(6, 3.5), layout="constrained")
+            axes = figure.add_subplot(xlabel="step", ylabel="training loss")
+            axes.plot([row["step"] for row in rows], [row["loss"] for row in rows])
+            figure.savefig(self._out / "loss.png", dpi=120)
 
+    def _write_event(self, step: int, **content: object) -> None:
+        if self._board:
+            self._board.write_event(Event(wall_time=time.time(), step=step, **content))
+            self._board.flush()
 
-def plot(out: pathlib.Path) -> None:
-    rows = [row for row in _rows(out) if row["loss"] is not None]
-    figure = Figure(figsize=(6, 3.5), layout="constrained")
-    axes = figure.add_subplot(xlabel="step", ylabel="training loss")
-    axes.plot([row["step"] for row in rows], [row["loss"] for row in rows])
-    figure.savefig(out / "loss.png", dpi=120)
+    @contextlib.contextmanager
+    def _trying(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._has_warned:
+                say(f"\nWarning: cannot write the metrics in {self._out}: {one_line(error)}")
+            self._has_warned = True

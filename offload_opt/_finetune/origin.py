@@ -12,6 +12,10 @@ from offload_opt._finetune.saves import Saves
 from offload_opt._finetune.settings import Settings
 
 _NAME = "run.json"
+_FIXED = ("field", "chat_template", "lora", "optimizer", "dtype", "skip_nonfinite")
+"""A run cannot go on with other values of these settings."""
+_FREE = ("learning_rate", "batch", "accumulate", "seq_len", "seed", "pack", "state_bits")
+_FREE += ("balancing_loss", "eval_text")
 
 
 class Leg(NamedTuple):
@@ -36,7 +40,12 @@ class Origin:
     model: str
     text: str
     sha256: str | None = None
-    lora: int | None = None
+    flags: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The values of `_FIXED` and `_FREE`."""
+    last_step: int | None = None
+    base: str | None = None
+    """A fingerprint of the weights that it began with."""
+    first_loss: float | None = None
     own_head: bool = False
     """Whether a stored head overrode the config's tied embeddings."""
     order: str | None = None
@@ -48,7 +57,11 @@ class Origin:
         assert settings.text is not None
         model = pathlib.Path(settings.model)
         name = str(model.resolve() if model.exists() else model)
-        return cls(name, str(settings.text.resolve()), files.digest(settings.text), settings.lora)
+        flags = {key: str(getattr(settings, key)) for key in _FIXED + _FREE}
+        flags["chat_template"] = (
+            files.digest(settings.chat_template) if settings.chat_template else ""
+        )
+        return cls(name, str(settings.text.resolve()), files.digest(settings.text), flags)
 
     @classmethod
     def read(cls, out: pathlib.Path) -> Self | None:
@@ -72,8 +85,9 @@ class Origin:
         """A file that has only moved is the same."""
         if self.model != stored.model:
             return "another --model"
-        if self.lora != stored.lora:
-            return "another --lora"
+        for key in _FIXED:
+            if key in stored.flags and self.flags[key] != stored.flags[key]:
+                return f"another --{key.replace('_', '-')}"
         if self.sha256 == stored.sha256 or (stored.sha256 is None and self.text == stored.text):
             return None
         return "a --text that has changed since" if self.text == stored.text else "another --text"
@@ -96,20 +110,28 @@ class Origin:
 def claim(settings: Settings, ours: Origin) -> tuple[pathlib.Path, Origin | None]:
     """The run's folder, and what made its checkpoints. It refuses those of another run.
 
-    With no `--out`, a run of another model or file takes the next free folder instead.
+    With no `--out`, it passes by the folders of other models and files, and those of runs that have
+    ended with other settings.
     """
     for number in itertools.count(1):
         out = (
             settings.out.with_name(f"{settings.out.name}-{number}") if number > 1 else settings.out
         )
         stored = Origin.read(out)
-        if stored is None or not (difference := ours.difference(stored)):
-            out.mkdir(parents=True, exist_ok=True)
-            return out, stored
-        is_edited = (ours.model, ours.text, ours.lora) == (stored.model, stored.text, stored.lora)
-        if settings.has_own_out or is_edited:
+        if stored and not settings.has_own_out and _is_passed_by(stored, ours, Saves(out).latest):
+            continue
+        if stored and (difference := ours.difference(stored)):
             raise InputError(
                 f"{out} holds a run with {difference}, as {out / _NAME} shows. Choose another "
                 "--out, or delete that file to go on from its weights."
             )
+        out.mkdir(parents=True, exist_ok=True)
+        return out, stored
     raise AssertionError("count has no end")
+
+
+def _is_passed_by(stored: Origin, ours: Origin, latest: int) -> bool:
+    difference = ours.difference(stored)
+    if latest == stored.last_step:
+        return bool(difference) or ours.flags != stored.flags
+    return bool(difference) and (ours.model, ours.text) != (stored.model, stored.text)

@@ -1,6 +1,7 @@
 """The tensors in a model's safetensors files, under the names that a `Decoder` gives them."""
 
 import contextlib
+import hashlib
 import itertools
 import re
 from collections.abc import Iterator
@@ -60,6 +61,14 @@ class Stored:
         if HEAD not in self.locations:
             return False
         return not np.array_equal(*(self.read(self.locations[x]) for x in (HEAD, EMBEDDING)))
+
+    def fingerprint(self) -> str:
+        """Of each tensor's first row, which any training changes."""
+        found = hashlib.sha256()
+        for name in sorted(self._files):
+            if len(shape := self.shape(Location(name))) == 2 and all(shape):
+                found.update(self.read(Location(name, (0,))).tobytes())
+        return found.hexdigest()
 
     def _located(self) -> Iterator[tuple[str, Location]]:
         for name in self._files:

@@ -44,6 +44,7 @@ class Tuning(loop.Run[Batch]):
         dataset: Dataset,
         leg: Leg,
         rate: optax.Schedule,
+        first_loss: float | None,
     ) -> None:
         self._settings, self._dataset, self._leg, self._rate = settings, dataset, leg, rate
         self._training = Training(step, state["params"], state["opt_state"], frozen)
@@ -52,8 +53,10 @@ class Tuning(loop.Run[Batch]):
         unbalanced = dataclasses.replace(model, balancing=0.0)
         self._loss = jit(lambda weights, batch: unbalanced.loss(to_device(weights), *batch))
         self._held_out_loss: float | None = None
+        self.first_loss = first_loss or self._loss_on(_CHECKED_BATCHES)
+        """Of the held-out batches that check a state, before the run's first step."""
         # Even guessing scores the logarithm of the vocabulary.
-        self._worst_loss = 2 * max(math.log(model.vocab), self._loss_on(_CHECKED_BATCHES))
+        self._worst_loss = 2 * max(math.log(model.vocab), self.first_loss)
 
     def load(self, number: int) -> Batch:
         places = range(self._leg.row_after(number - 1), self._leg.row_after(number))

@@ -150,8 +150,12 @@ def test_a_tpu_runs_the_ordinary_step_and_warns(monkeypatch):
     assert_close(finished(training), ordinary(model, inner), 1e-4, 1e-6)
 
 
-def test_a_function_that_gives_no_value_is_refused():
+@pytest.mark.parametrize("has_aux", [False, True])
+def test_a_function_that_gives_no_value_is_refused(has_aux):
     model, tx = Model(), optax.sgd(0.1)
-    training = offload_opt.UpdateFirst(jax.grad(model.loss), tx, model.params(), tx.init(None))
+    loss = (lambda *given: (model.loss(*given), 0)) if has_aux else model.loss
+    training = offload_opt.UpdateFirst(
+        jax.grad(loss, has_aux=has_aux), tx, model.params(), tx.init(None)
+    )
     with pytest.raises(TypeError, match="value_and_grad"):
         training.step(BATCHES[0])

@@ -1,5 +1,7 @@
 """What is learned of a conversation. Each template imitates one habit of a published one."""
 
+import json
+
 import pytest
 
 pytest.importorskip("transformers")
@@ -68,7 +70,8 @@ def one(tmp_path, record, template=TEMPLATE):
     [
         (TWO_TURNS, TEMPLATE, "yes</s>é🙂</s>"),
         (TWO_TURNS, TEMPLATE + "<s>assistant:", "yes</s>é🙂</s>"),
-        (conversation("a", ""), TEMPLATE, "</s>"),
+        (conversation("Use <think></think>", "<think>a</think>b"), CALLS, "<think>a</think>b</s>"),
+        (answered("a", thinking="b"), showing("{{ m.reasoning }}{{ m.content }}"), "ba</s>"),
         (conversation("", "b", "", "c"), TEMPLATE, "b</s>c</s>"),
         (conversation("a", '{{ 1 }}</s>PART0"END'), TEMPLATE, '{{ 1 }}</s>PART0"END</s>'),
         ({"messages": [answer("Hello."), QUESTION, answer("a")]}, TEMPLATE, "Hello.</s>a</s>"),
@@ -107,6 +110,20 @@ def test_earlier_reasoning_is_learned_in_a_row_of_its_own(tmp_path):
     assert found["text"].count("one") == 1
 
 
+def test_an_empty_answer_and_unshown_parameters_are_noted(tmp_path):
+    tools = [{"name": "f", "parameters": {"properties": {"level": {"type": "integer"}}}}]
+    found, notes = one(tmp_path, answered("") | {"tools": tools}, CALLS)
+    assert found["learned"] == "</s>"
+    assert "empty answer" in notes
+    assert "tool's parameters" in notes
+
+
+@pytest.mark.parametrize("result", [["12", "34"], [], [{"type": "file"}]])
+def test_a_tools_list_stays_a_list(tmp_path, result):
+    turns = [QUESTION, {"role": "tool", "content": result}, answer("a")]
+    assert f"tool:{json.dumps(result)}</s>" in one(tmp_path, {"messages": turns})[0]["text"]
+
+
 def test_a_template_may_show_the_date(tmp_path):
     assert one(tmp_path, answered("a"), "{{ strftime_now('%Y') }}" + TEMPLATE)[1] == ""
 
@@ -139,6 +156,7 @@ def test_a_tool_round_trip_passes_a_strict_template(tmp_path):
     [
         (conversation("<s>q", "a</s>\n"), TEMPLATE, "own start or end token"),
         (answered("a", name="Ann"), TEMPLATE, "field 'name' of a message is not used"),
+        (answered("a", name="Ann"), "{# name #}" + TEMPLATE, "leaves out a message's field 'name'"),
         (answered("a") | {"source": "web"}, TEMPLATE, "field 'source' is not used"),
         (
             {"prompt": [QUESTION | {"reasoning": "x"}], "completion": "a"},

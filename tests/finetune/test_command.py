@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 
@@ -96,12 +95,14 @@ def test_packed_adapters_learn_as_unpacked_ones_and_merge_into_the_export(run, t
         assert got == pytest.approx(want, rel=1e-4)
     assert apart[1] < apart[0] - 0.1
 
-    (model, tuned), base = load(tmp_path / "tuned"), load(tmp_path / "model")[1]
+    tuned, base = load(tmp_path / "tuned")[1], load(tmp_path / "model")[1]
     assert_close(tuned["embed"], base["embed"], rtol=0, atol=0)
     assert np.linalg.matrix_rank(tuned["layers"]["up"][0] - base["layers"]["up"][0], 1e-6) == 2
     again = run("--model", tmp_path / "tuned", *common[2:], "--no-offload", out="b")
     assert held_out(again)[0] == pytest.approx(held_out(printed)[1], rel=1e-4)
-    assert model.size == sum(x.size for x in jax.tree.leaves(tuned))
+
+    shutil.copy(tmp_path / "tuned/model.safetensors", tmp_path / "model")
+    assert "were not trained on the weights" in run(*common, *options, status=2)
 
 
 def test_neither_divergence_nor_a_full_disk_loses_the_run(run, tmp_path, monkeypatch):
@@ -111,7 +112,10 @@ def test_neither_divergence_nor_a_full_disk_loses_the_run(run, tmp_path, monkeyp
     flags = "--no-offload", "--checkpoint-every", 1, "--export", tmp_path / "tuned"
     with monkeypatch.context() as patch:
         patch.setattr(export, "save_file", no_room)
-        assert "The training is safe in" in run("--steps", 2, *flags, status=2)
+        patch.setattr("offload_opt._finetune.metrics.summary.scalar", no_room)
+        printed = run("--steps", 2, *flags, status=2)
+        assert "cannot write the metrics" in printed
+        assert "The training is safe in" in printed
     assert "Step 2 is kept" in run("--steps", 6, *flags, "--learning-rate", 1e30, status=2)
     assert not list((tmp_path / "tuned").iterdir())
     printed = run("--steps", 6, *flags)
@@ -148,15 +152,16 @@ def test_showing_the_data_needs_no_weights_and_writes_nothing(run, tmp_path):
         "{% for m in messages %}\r\n{{ m.content }}</s>{% endfor %}\r\n".encode("utf-8-sig")
     )
     printed = run("--show-data", 2, "--chat-template", tmp_path / "t.jinja")
-    assert list(map(json.loads, printed.splitlines())) == [
+    assert list(map(json.loads, printed.splitlines()[:2])) == [
         {"text": "0</s></s>", "learned": "</s>"},
         {"text": "1</s>ab</s>", "learned": "ab</s>"},
     ]
+    assert "An empty answer is learned" in printed.splitlines()[2]
     assert not (tmp_path / "run").exists()
 
 
 def test_the_core_needs_no_extra_and_the_command_names_its_own():
-    extras = "flax huggingface_hub ijson matplotlib orbax pyarrow safetensors tokenizers tqdm"
+    extras = "flax huggingface_hub matplotlib orbax pyarrow safetensors tokenizers tqdm"
     program = (
         f"import sys; sys.modules.update(dict.fromkeys({extras.split()} + ['transformers']))\n"
         "from offload_opt import _cli; sys.exit(_cli.main(['finetune', '--text', 'a']))"

@@ -12,7 +12,8 @@ from offload_opt._finetune import origin
 from offload_opt._finetune.console import InputError
 from offload_opt._finetune.origin import Leg, Origin
 
-OURS = Origin("base", "a.jsonl", "hash")
+FLAGS = {"lora": "None", "field": "en", "learning_rate": "0.1"}
+OURS = Origin("base", "a.jsonl", "hash", FLAGS)
 
 
 @pytest.fixture
@@ -31,7 +32,8 @@ def claim(out, has_own_out=True, **changes):
     ("changes", "message"),
     [
         ({"model": "instruct"}, "another --model"),
-        ({"lora": 8}, "another --lora"),
+        ({"flags": FLAGS | {"lora": "8"}}, "another --lora"),
+        ({"flags": FLAGS | {"field": "fr"}}, "another --field"),
         ({"text": "b.jsonl", "sha256": "other"}, "another --text"),
         ({"sha256": "edited"}, "has changed"),
         ({"sha256": "edited", "has_own_out": False}, "has changed"),
@@ -48,6 +50,14 @@ def test_a_file_may_move(out):
 
 def test_with_no_out_another_run_takes_the_next_folder(out):
     assert claim(out, has_own_out=False, model="instruct") == (out.with_name("run-2"), None)
+
+
+def test_with_no_out_another_rate_goes_on_only_with_a_run_that_has_not_ended(out):
+    slower = {"has_own_out": False, "flags": FLAGS | {"learning_rate": "0.01"}}
+    assert claim(out, **slower)[0] == out
+    dataclasses.replace(OURS, last_step=2).write(out)
+    assert claim(out, **slower)[0] == out.with_name("run-2")
+    assert claim(out, has_own_out=False)[0] == out
 
 
 def test_a_leg_begins_at_the_row_of_its_checkpoint():

@@ -32,7 +32,8 @@ WITHOUT_SYSTEM = [
     RECORD,
     share_gpt(("human", "hi"), ("gpt", "salut é")),
     {"instruction": "hi", "input": "", "output": "salut é"},
-    {"prompt": "hi", "completion": "salut é"},
+    {"instruction": "hi", "output": "", "response": "salut é"},
+    {"prompt": "hi", "completion": "salut é", "messages": []},
     {"prompt": RECORD["messages"][:1], "completion": RECORD["messages"][1:]},
     {"messages": [said("user", ["hi"]), said("assistant", PARTS)]},
     {"messages": json.dumps(RECORD["messages"])},
@@ -60,7 +61,11 @@ def test_field_outranks_an_alpaca_records_own(tmp_path):
 
 @pytest.mark.parametrize(
     "record",
-    [{"text": "ab"}, {"text": "<s>ab</s>\n"}, {"prompt": "<s>a", "completion": "b</s>"}],
+    [
+        {"text": "ab"},
+        {"text": " <s>ab</s>\n", "conversation": 7},
+        {"prompt": "<s>a", "completion": "b</s>"},
+    ],
 )
 def test_a_text_gets_one_start_and_one_end(tmp_path, record):
     assert shown(write(tmp_path / "a.jsonl", record), None)[0][0]["text"] == "<s>ab</s>"
@@ -75,12 +80,25 @@ def test_records_are_found_however_they_are_saved(tmp_path, name, content, encod
     assert shown(tmp_path / name) == ([CHAT] * 3, "")
 
 
+@pytest.mark.parametrize("window", [1, 7, 64])
+def test_an_array_gives_what_json_gives_wherever_it_is_cut(tmp_path, monkeypatch, window):
+    values = [{"a": float("inf"), "b": 2**70, "c": "\ud83d é ],"}, 12345, [], {}, RECORD]
+    (tmp_path / "a.json").write_text(json.dumps(values, indent=1))
+    monkeypatch.setattr(files, "_CHUNK", window)
+    assert [value for _, value in files.records(tmp_path / "a.json")] == values
+
+
+def test_records_without_known_fields_are_noted_in_plain_text(tmp_path):
+    assert "look like records" in shown(write(tmp_path / "a.txt", {"q": "a"}, {"q": "b"}))[1]
+
+
 def test_parquet_adds_no_nulls_to_a_call(tmp_path):
     def calling(**arguments):
         call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}
         return {"messages": [said("user", "q"), call]}
 
     table = pyarrow.Table.from_pylist([calling(a=1), calling(b="c")])
+    table = table.append_column("when", pyarrow.array([1, 2], pyarrow.timestamp("ns")))
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     template = (
         "{% for m in messages %}{{ m.tool_calls[0].function.arguments | tojson if m.tool_calls "
@@ -121,15 +139,17 @@ def test_a_bad_record_names_its_line_and_field(tmp_path, record, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.json", ARRAY[:-9].encode(), "array that is not valid"),
+        ("a.json", ARRAY[:-9].encode(), "record 3 is not valid JSON"),
         ("a.json", json.dumps([{"text": "a" * 2**18}]).encode(), "record 1 has over"),
         ("a.jsonl", json.dumps({"text": "a" * 2**18}).encode(), "line 1 has over"),
         ("a.jsonl", gzip.compress(LINES.encode()), "gzip file must end in .gz"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Cannot read"),
         ("a.json", ARRAY.encode("cp1252"), "Save it as UTF-8"),
+        ("a.json", (ARRAY * 2).encode(), "the end of one array"),
+        ("a.txt", ("# my data\n" + LINES).encode(), "line 1 is not JSON"),
         ("a.parquet", b"text", "as Parquet"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_file_is_named(tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr(files, "LONGEST_RECORD", 2**16)

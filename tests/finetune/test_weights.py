@@ -114,6 +114,9 @@ def test_an_export_replaces_an_earlier_one_only_once_it_is_whole(tmp_path, monke
 def test_an_export_never_lands_on_another_model(tmp_path):
     with pytest.raises(InputError, match="holds another model"):
         exported(MODELS / "llama3", folder(tmp_path / "model"))
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(InputError, match="holds another model"):
+        exported(MODELS / "llama3", tmp_path)
 
 
 @pytest.mark.exhaustive

@@ -64,15 +64,16 @@ class Encoder:
         # A tokenizer.json may have these saved in it.
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._added = set(self._backend.get_added_tokens_decoder())
+        added = self._backend.get_added_tokens_decoder()
+        self._added = set(added)
+        self._special = {number for number, token in added.items() if token.special}
         probe = self._backend.encode("a")
         self._start: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]
         self._end: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]  # pyright: ignore[reportAttributeAccessIssue]
         self.stop_tokens: set[int] = set()
         """Those that have ended an answer or a text so far."""
-        self._end_text = str(tokenizer.eos_token or "")
-        unknown = tokenizer.unk_token_id  # Some tokenizers give this name to their end token.
-        self._unknown = None if unknown in (*self._start, *self._end) else unknown
+        self._start_text, self._end_text = str(tokenizer.bos_token), str(tokenizer.eos_token)
+        self._unknown, self._unknown_text = tokenizer.unk_token_id, str(tokenizer.unk_token)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._backend.decode(list(tokens), skip_special_tokens=False)
@@ -119,10 +120,13 @@ class Encoder:
         yield batch
 
     def _plain_text(self, source: Source) -> Iterator[Encoded]:
+        if files.resembles_a_table(source.path):
+            what = "What look like records are learned as plain text, for want of known fields"
+            self.notes.add(what, str(source.path))
         waiting, step = np.empty(0, np.int32), source.seq_len
         for chunk in files.chunks(files.lines(source.path)):
             ids = self._backend.encode(chunk, add_special_tokens=False).ids
-            self._note_unknown(ids, str(source.path))
+            self._note_unknown(ids, chunk, str(source.path))
             waiting = np.concatenate([waiting, np.array(ids, np.int32)])
             while len(waiting) > step:
                 yield Encoded([_example(waiting[: step + 1])])
@@ -156,8 +160,10 @@ class Encoder:
                 return self._chat.passages(record)
 
     def _bare(self, read: str, learned: str) -> Passage:
-        if self._end_text and learned.rstrip().endswith(self._end_text):
+        if learned.rstrip().endswith(self._end_text):
             learned = learned.rstrip()
+        if (read or learned).lstrip().startswith(self._start_text):
+            read, learned = read.lstrip(), learned if read else learned.lstrip()
         span = len(read), len(read) + len(learned)
         return Passage(read + learned, [span], needs_start=True, needs_end=True)
 
@@ -189,10 +195,11 @@ class Encoder:
     def _tokens(self, passage: Passage, encoding: tokenizers.Encoding, where: str) -> np.ndarray:
         """A token is learned if any of its characters is."""
         ids, offsets = encoding.ids, encoding.offsets
-        self._note_unknown(ids, where)
+        self._note_unknown(ids, passage.text, where)
         has_start = not passage.needs_start or ids[: len(self._start)] == self._start
         before = [] if has_start else self._start
-        after = self._end if passage.needs_end and ids[-1:] != self._end else []
+        has_end = ids[-1:] == self._end or not self._special.isdisjoint(ids[-1:])
+        after = self._end if passage.needs_end and not has_end else []
         tokens = np.array(before + ids + after, np.int32)
         read = tokens[: len(before) + len(ids)]
         np.invert(read, out=read)
@@ -201,14 +208,13 @@ class Encoder:
             last = bisect.bisect_left(offsets, end, key=operator.itemgetter(0))
             if first < last:
                 tokens[len(before) + first : len(before) + last] = ids[first:last]
-                if ids[last - 1] in self._added and not passage.needs_end:
+                if ids[last - 1] in self._added and not after:
                     self.stop_tokens.add(ids[last - 1])
-        if passage.needs_end:
-            self.stop_tokens.update(self._end)
+        self.stop_tokens.update(after)
         return tokens
 
-    def _note_unknown(self, ids: list[int], where: str) -> None:
-        if self._unknown is not None and self._unknown in ids:
+    def _note_unknown(self, ids: list[int], text: str, where: str) -> None:
+        if self._unknown in ids and self._unknown_text not in text:
             self.notes.add("Text that the tokenizer lacks becomes its unknown token", where)
 
 

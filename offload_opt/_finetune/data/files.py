@@ -3,12 +3,13 @@
 import contextlib
 import hashlib
 import io
+import itertools
 import json
 import pathlib
+import re
 from collections.abc import Collection, Iterator
 from typing import TextIO, TypeAlias
 
-import ijson
 import pyarrow
 import pyarrow.parquet
 
@@ -22,7 +23,8 @@ LONGEST_RECORD = 2**24
 """In characters."""
 _CHUNK = 2**16
 _JSON = (".jsonl", ".ndjson", ".json")
-_COMPRESSED = (".gz", ".bz2", ".zst")
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_SPACE = re.compile(r"\s*")
 
 
 def digest(path: pathlib.Path) -> str:
@@ -38,14 +40,16 @@ def _require_file(path: pathlib.Path) -> None:
 
 
 def _suffix(path: pathlib.Path) -> str:
-    return (path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix.lower()
+    inner = path.with_suffix("") if path.suffix.lower() in _COMPRESSIONS else path
+    return inner.suffix.lower()
 
 
 @contextlib.contextmanager
 def open_text(path: pathlib.Path) -> Iterator[TextIO]:
     _require_file(path)
     try:
-        with io.BufferedReader(pyarrow.input_stream(path)) as raw:  # pyright: ignore[reportArgumentType]
+        stream = pyarrow.input_stream(path, _COMPRESSIONS.get(path.suffix.lower()))
+        with io.BufferedReader(stream) as raw:  # pyright: ignore[reportArgumentType]
             yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {one_line(error)}") from None
@@ -60,28 +64,35 @@ def _not_text(path: pathlib.Path) -> InputError:
     )
 
 
+def _start(path: pathlib.Path) -> str:
+    with open_text(path) as file:
+        return file.read(_CHUNK).strip()
+
+
+def _is_mostly_json(text: str) -> bool:
+    filled = [line.strip() for line in text.splitlines() if line.strip()]
+    return 2 * sum(line[0] in "{[" and line[-1] in "}]" for line in filled) > len(filled)
+
+
 def has_records(path: pathlib.Path, fields: Collection[str]) -> bool:
-    """By its name, or else because it opens with a JSON object that has one of these fields."""
+    """By its name, or else because it looks like JSON that has one of these fields."""
     if _suffix(path) in (*_JSON, ".parquet"):
         return True
-    with open_text(path) as file:
-        start = file.read(_CHUNK).lstrip()
-    if not start.startswith(("{", "[")):
-        return False
-    # Only the first object's keys are needed, so it may be longer than what was read.
-    with contextlib.suppress(ijson.JSONError, UnicodeError):
-        for prefix, event, value in ijson.parse(start.encode(), buf_size=256):
-            if prefix in ("", "item") and event == "map_key" and value in fields:
-                return True
-    return False
+    start, keys = _start(path), "|".join(map(re.escape, fields))
+    is_json = re.match(r'(\[\s*)?\{\s*"', start) or _is_mostly_json(start)
+    return bool(is_json and re.search(rf"""["']({keys})["']\s*:""", start))
+
+
+def resembles_a_table(path: pathlib.Path) -> bool:
+    """For a file that is read as plain text, perhaps by mistake."""
+    return _suffix(path) in (".csv", ".tsv") or _is_mostly_json(_start(path))
 
 
 def records(path: pathlib.Path) -> Iterator[Placed]:
     if _suffix(path) == ".parquet":
         yield from _parquet(path)
         return
-    with open_text(path) as file:
-        is_array = file.read(_CHUNK).lstrip().startswith("[")
+    is_array = _start(path).startswith("[")
     with open_text(path) as file:
         yield from (_array if is_array else _lines_of_json)(file, path)
 
@@ -98,7 +109,7 @@ def _lines_of_json(file: TextIO, path: pathlib.Path) -> Iterator[Placed]:
         if line.isspace():
             continue
         try:
-            record = json.loads(line)
+            record = json.loads(line.lstrip("\ufeff"))  # Joined files keep their marks.
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"{where} is not JSON ({error}). Put one object on each line, or all in one array."
@@ -106,48 +117,53 @@ def _lines_of_json(file: TextIO, path: pathlib.Path) -> Iterator[Placed]:
         yield where, record
 
 
-class _Metered:
-    """Gives the parser bytes, and stops it before one record can fill the RAM."""
-
-    def __init__(self, file: TextIO, path: pathlib.Path) -> None:
-        self._file, self._path = file, path
-        self._finished = self._characters = 0
-
-    @property
-    def where(self) -> str:
-        return f"{self._path}, record {self._finished + 1}"
-
-    def read(self, size: int) -> bytes:
-        if self._characters > LONGEST_RECORD:
-            raise _too_long(self.where)
-        self._characters += size
-        return self._file.read(size).encode()
-
-    def next_record(self) -> None:
-        self._finished, self._characters = self._finished + 1, 0
-
-
 def _array(file: TextIO, path: pathlib.Path) -> Iterator[Placed]:
-    source = _Metered(file, path)
-    try:
-        for record in ijson.items(source, "item", use_float=True):
-            yield source.where, record
-            source.next_record()
-    except ijson.JSONError as error:
-        raise InputError(
-            f"{path} opens a JSON array that is not valid: {one_line(error)}"
-        ) from None
+    """`json` reads one record at a time from a window on the file, which grows as need be."""
+    decoder, window, at = json.JSONDecoder(), file.read(_CHUNK).lstrip(), 1
+    for number in itertools.count(1):
+        where = f"{path}, record {number}"
+        while True:
+            try:
+                start = _past_space(window, at)
+                if number == 1 and window[start] == "]":
+                    return
+                record, end = decoder.raw_decode(window, start)
+                end = _past_space(window, end)
+                following, at = window[end], end + 1
+                break
+            except (IndexError, ValueError, RecursionError) as error:
+                window, at = window[at:], 0
+                if len(window) > LONGEST_RECORD:
+                    raise InputError(f"{_too_long(where)} Or mend its JSON: {error}") from None
+                if not (more := file.read(max(_CHUNK, len(window)))):
+                    raise InputError(f"{where} is not valid JSON, or is cut short.") from None
+                window += more
+        yield where, record
+        if following == "]" and not (window[at:] + file.read(_CHUNK)).strip():
+            return
+        if following != ",":
+            raise InputError(f"{where} is followed by more than a comma or the end of one array.")
+
+
+def _past_space(text: str, at: int) -> int:
+    return _SPACE.match(text, at).end()  # pyright: ignore[reportOptionalMemberAccess]
 
 
 def _parquet(path: pathlib.Path) -> Iterator[Placed]:
     _require_file(path)
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
+            rows = (row for batch in file.iter_batches(256) for row in _rows_of(batch))
             for number, row in enumerate(rows, 1):
                 yield f"{path}, row {number}", _without_nulls(row)
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, OverflowError, ValueError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {one_line(error)}") from None
+
+
+def _rows_of(batch: pyarrow.RecordBatch) -> list[Json]:
+    """Times become text, since Python's own cannot hold them all."""
+    columns = [x.cast("string") if pyarrow.types.is_temporal(x.type) else x for x in batch.columns]
+    return pyarrow.record_batch(columns, names=batch.schema.names).to_pylist()
 
 
 def _without_nulls(value: Json) -> Json:

@@ -8,10 +8,11 @@ a text of its own: the model's prompt, followed by the answer.
 
 import contextlib
 import itertools
+import json
 import os
 from typing import NamedTuple
 
-from offload_opt._finetune.data.outline import CALL_NAME, REASONING, Outline, Part, marks
+from offload_opt._finetune.data.outline import Outline, Part, marks
 from offload_opt._finetune.data.template import Spelling, Template
 
 Span = tuple[int, int]
@@ -71,10 +72,24 @@ def _left_out(outline: Outline, shown: str) -> list[str]:
     for number, part in enumerate(outline.parts):
         if number in numbers:
             continue
-        if part.message < last and part.kind not in (REASONING, CALL_NAME):
+        if part.message < last and part.is_context:
             raise _loss_of(part)
         notes.append(f"The chat template leaves out a message's {part.kind}")
+    if not all(name in shown for name in _parameters_of(outline.conversation.tools)):
+        notes.append("The chat template leaves out a tool's parameters")
     return notes
+
+
+def _parameters_of(tools: str) -> list[str]:
+    names: list[str] = []
+
+    def visit(schema: dict[str, object]) -> dict[str, object]:
+        properties = schema.get("properties")
+        names.extend(filter(str.isidentifier, properties) if isinstance(properties, dict) else ())
+        return schema
+
+    json.loads(tools or "[]", object_hook=visit)
+    return names
 
 
 def _loss_of(part: Part | str) -> ValueError:
@@ -124,7 +139,7 @@ class _Answer:
                 self._header = _before_thinking(template.header(*earlier))
 
         self._own = {number for number, part in enumerate(self._parts) if part.message == at}
-        self._written = {number for number in self._own if self._parts[number].kind != CALL_NAME}
+        self._written = {number for number in self._own if self._parts[number].is_learned}
         self._read = _numbers(self._prompt) | (_numbers(self._as_last) - self._own)
 
     def span_in(self, text: str) -> Span | None:

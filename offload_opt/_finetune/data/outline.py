@@ -19,12 +19,15 @@ from offload_opt._finetune.data.records import Call, Conversation, Message
 _MARK = re.compile(r'PART(\d+)(\\?)"END')
 TOOLS = -1
 """Stands for the number of a message, in the parts of the tools."""
-REASONING, CALL_NAME = "reasoning", "tool's name"
 
 
 class Part(NamedTuple):
     message: int
     kind: str
+    is_learned: bool = True
+    """Whether an answer that has it cannot be learned without it."""
+    is_context: bool = True
+    """Whether later answers cannot."""
 
     def __str__(self) -> str:
         if self.message == TOOLS:
@@ -90,19 +93,29 @@ class Marker:
         return "".join(pieces)
 
     def _message(self, at: int, message: Message) -> Message:
-        thoughts, tag, rest = "", "", message.content
+        said, thought = Part(at, "content"), Part(at, "reasoning", is_context=False)
+        reasoning = self._mark(message.reasoning, thought)
         if message.role == "assistant":
-            thoughts, tag, rest = rest.rpartition("</think>")
-        reasoning = self._mark(message.reasoning, Part(at, REASONING))
-        thoughts = thoughts and self._between_tags(thoughts, Part(at, REASONING))
-        content = thoughts + tag + self._between_tags(rest, Part(at, "content"))
+            thoughts, tag, rest = message.content.rpartition("</think>")
+            content = self._between_tags(thoughts, thought) + tag + self._between_tags(rest, said)
+        elif "think>" in message.content:  # Such a tag must not be taken for an answer's.
+            content = self._mark(message.content, said)
+        else:
+            content = self._between_tags(message.content, said)
         calls = tuple(self._call(at, call) for call in message.calls)
-        return message._replace(content=content, reasoning=reasoning, calls=calls)
+        others = tuple((key, self._other(at, key, value)) for key, value in message.others)
+        return message._replace(content=content, reasoning=reasoning, calls=calls, others=others)
+
+    def _other(self, at: int, key: str, value: str) -> str:
+        text = json.loads(value)
+        if key == "tool_call_id" or not isinstance(text, str):  # Templates check an id's length.
+            return value
+        return json.dumps(self._mark(text, Part(at, f"field {key!r:.40}", False, False)))
 
     def _call(self, at: int, call: Call) -> Call:
         arguments, part = json.loads(call.arguments), Part(at, "tool call")
         # With no arguments, the name is all that there is to a call.
-        name = self._mark(call.name, Part(at, CALL_NAME) if arguments else part)
+        name = self._mark(call.name, Part(at, "tool's name", False, False) if arguments else part)
         return Call(name, json.dumps(self._arguments(arguments, part)), call.id)
 
     def _arguments(self, value: Json, part: Part) -> Json:

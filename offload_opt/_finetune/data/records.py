@@ -16,10 +16,10 @@ CHAT_FIELDS = (*_TURNS, "prompt", "completion", "instruction")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
-_REASONING = ("reasoning_content", "reasoning", "thinking")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 class Call(NamedTuple):
@@ -71,8 +71,9 @@ class _Fields:
         self.name, self.notes = name, notes
 
     def first_of(self, *keys: str) -> str:
-        """The key that it has, or else the first."""
-        return next((key for key in keys if key in self.left), keys[0])
+        """The first key that is filled in, or else that is there, or else the first."""
+        present = [key for key in keys if key in self.left]
+        return next(filter(self.left.get, present), [*present, *keys][0])
 
     def take(self, key: str) -> Json:
         return self.left.pop(key, None)
@@ -128,7 +129,9 @@ def read(value: Json, field: str | None, notes: Notes) -> Record:
 
 def _in_its_format(fields: _Fields, field: str | None) -> Record:
     keys, text = fields.left, field or "text"
-    if (turns := fields.first_of(*_TURNS)) in keys:
+    turns = fields.first_of(*_TURNS)
+    is_list = isinstance(keys.get(turns), list) or turns == "messages"
+    if keys.get(turns) and (is_list or (text not in keys and turns != field)):
         return _conversation(fields, _messages(fields, turns))
     if isinstance(keys.get("prompt"), list):
         prompt = _messages(fields, "prompt", learns=False)
@@ -161,7 +164,9 @@ def as_turns(pair: Pair) -> tuple[Message, Message]:
 
 def _exchange(fields: _Fields, pair: Pair) -> Pair | Conversation:
     """Alpaca's records may have earlier exchanges, whose answers are learned too."""
-    if not any(fields.left.get(key) for key in ("system", "history", "tools")):
+    if not any(map(fields.left.get, ("system", "system_prompt", "history", "tools", "functions"))):
+        if not pair.completion.strip():
+            fields.notes.add("An empty answer is learned")
         return pair
     messages: list[Message] = []
     for earlier in fields.items("history"):
@@ -182,12 +187,15 @@ def _conversation(fields: _Fields, turns: Iterable[Message]) -> Conversation:
             "no message has the 'role' assistant and a 'weight' other than 0, so there is nothing "
             "to learn."
         )
+    if any(x.is_learned and not (x.content.strip() or x.calls or x.reasoning) for x in messages):
+        fields.notes.add("An empty answer is learned")
     if system := fields.text(fields.first_of("system", "system_prompt"), ""):
         if messages[0].role != "system":
             messages.insert(0, Message("system", system))
         elif messages[0].content != system:
             raise ValueError("its 'system' field and its first message differ. Keep one of them.")
-    tools = fields.items(fields.first_of("tools", "functions"))
+    older: list[Json] = [{"type": "function", "function": x} for x in fields.items("functions")]
+    tools = fields.items("tools") + older
     return Conversation(tuple(messages), _dumped(tools, fields.notes) if tools else "")
 
 
@@ -210,13 +218,13 @@ def _message(fields: _Fields, learns: bool) -> Message:
         calls = [*calls, *inside] if isinstance(inside, list) else [*calls, inside]
     if older := fields.take("function_call"):
         calls = [*calls, _parsed(older, f"the call in {fields.name}")]
-    reasoning = fields.text(fields.first_of(*_REASONING), "")
-    if _is_parts(parts := fields.left.get(key)):
-        del fields.left[key]
-        content, thoughts = _joined(parts, fields)  # pyright: ignore[reportArgumentType]
-        reasoning += thoughts
-    elif role == "tool" and not isinstance(parts, str | None):
+    reasoning = fields.text(fields.first_of(*REASONING_FIELDS), "")
+    given_content = fields.left.get(key)
+    if role == "tool" and not (isinstance(given_content, str | None) or _is_text(given_content)):
         content = _dumped(fields.take(key), fields.notes)
+    elif isinstance(given_content, list):
+        content, thoughts = _joined(fields.items(key), fields)
+        reasoning += thoughts
     else:
         content = fields.text(key, "" if calls or reasoning else None)
     return Message(
@@ -229,10 +237,10 @@ def _message(fields: _Fields, learns: bool) -> Message:
     )
 
 
-def _is_parts(value: Json) -> bool:
-    if not isinstance(value, list):
-        return False
-    return all(isinstance(x, str) or (isinstance(x, dict) and "type" in x) for x in value)
+def _is_text(value: Json) -> bool:
+    """Whether a tool's result is text in parts. Any other list is data."""
+    parts = value if isinstance(value, list) else []
+    return bool(parts) and all(isinstance(x, dict) and x.get("type") == "text" for x in parts)
 
 
 def _joined(parts: list[Json], message: _Fields) -> tuple[str, str]:
@@ -244,7 +252,7 @@ def _joined(parts: list[Json], message: _Fields) -> tuple[str, str]:
         kind = part.text("type")
         if kind in ("text", "input_text", "output_text"):
             content += part.text("text")
-        elif kind in _REASONING:
+        elif kind in REASONING_FIELDS:
             reasoning += part.text(part.first_of("text", kind))
         else:
             raise ValueError(f"{part.name} has the type {kind!r:.40}. Only text can be learned.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from offload_opt._finetune.console import one_line
 from offload_opt._finetune.data.files import Json
-from offload_opt._finetune.data.records import Call, Message
+from offload_opt._finetune.data.records import REASONING_FIELDS, Call, Message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -77,7 +77,7 @@ def _as_json(message: Message, spelling: Spelling) -> dict[str, Json]:
     fields: dict[str, Json] = {key: json.loads(value) for key, value in message.others}
     fields |= {"role": message.role, "content": message.content}
     if message.reasoning:
-        fields["reasoning_content"] = message.reasoning
+        fields |= dict.fromkeys(REASONING_FIELDS, message.reasoning)
     if message.calls:
         fields["tool_calls"] = [_call_as_json(call, spelling) for call in message.calls]
     return fields
