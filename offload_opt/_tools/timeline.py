@@ -21,6 +21,9 @@ from offload_opt._tools.hlo import Computation, Instruction, Module
 MATMUL_EFFICIENCY = 0.4
 DEVICE, OUT, HOST, BACK = RESOURCES = ("device", "link to host", "host CPU", "link to device")
 _MOST_EVENTS = 200_000
+_READS_A_PART = ("slice", "dynamic-slice", "gather")
+_WRITES_A_PART = {"dynamic-update-slice": (1,), "scatter": (-1, -1)}
+"""With the operand that is as large as the part. A scatter reads the part before it writes it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +112,8 @@ class _Clock:
         self.events: list[Event] = []
         self.crossing_seconds = 0.0
         self.crosses_in_kernel = functools.cache(lambda i: i.crosses_in_kernel)
+        self.crosses_in_a_branch = functools.cache(lambda i: any(x.link_bytes for x in i.callees))
+        self.slowest = functools.cache(self._slowest_branch)
         self.stages: dict[Instruction, list[tuple[str, float]]] = {}
 
     def run(self, computation: Computation) -> None:
@@ -117,7 +122,7 @@ class _Clock:
             if i.op in ("while", "call"):
                 self._repeat(i.callees[0], i.turns if i.op == "while" else 1)
             elif i.op == "conditional":
-                self.run(i.usual_branch())
+                self.run(i.usual_branch() if self.crosses_in_a_branch(i) else self.slowest(i))
             elif i in ends:
                 self.free[DEVICE] = max(self.free[DEVICE], ends[i])
             else:
@@ -132,6 +137,14 @@ class _Clock:
                     ends[i.done] = now
                 else:
                     self.free[DEVICE] = now
+
+    def _slowest_branch(self, conditional: Instruction) -> Computation:
+        def seconds(branch: Computation) -> float:
+            clock = _Clock(self.speeds)
+            clock.run(branch)
+            return clock.free[DEVICE]
+
+        return (min if conditional.is_rare else max)(conditional.callees, key=seconds)
 
     def _hold_device(self, kernel: Instruction, *, until: float) -> None:
         """A kernel takes the device's cores on any stream, so no other runs until it ends."""
@@ -209,16 +222,14 @@ def _host_code(call: Instruction) -> Computation:
 
 def _moved_bytes(code: Computation) -> int:
     """What it reads and writes in one pass. Of an array that it only slices, the slices."""
-    cuts = [
-        i for i in code.instructions if i.op in ("slice", "dynamic-slice", "dynamic-update-slice")
-    ]
+    cuts = [i for i in code.instructions if i.op in (*_READS_A_PART, *_WRITES_A_PART)]
     skipped = {_unshaped(i.operands[0]) for i in cuts}
-    skipped |= {i for i in cuts if i.op == "dynamic-update-slice"}
-    pieces = [
-        i.operands[1] if i.op == "dynamic-update-slice" else i
-        for i in cuts
-        if _unshaped(i.operands[0]).op == "parameter"
-    ]
+    skipped |= {i for i in cuts if i.op in _WRITES_A_PART}
+    pieces = []
+    for i in cuts:
+        if _unshaped(i.operands[0]).op == "parameter":
+            written = _WRITES_A_PART.get(i.op)
+            pieces += [i.operands[at] for at in written] if written else [i]
     results = code.root.operands if code.root.op == "tuple" else [code.root]
     ports = [
         i

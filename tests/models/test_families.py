@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from offload_opt._models import configs, families, lora
-from tests.support import ROOT, assert_close, make_mesh
+from tests.support import ROOT, assert_close, make_mesh, published
 from tests.support.runtime import random_weights
 
 MODELS = ROOT / "tests/fixtures/models"
@@ -120,41 +120,8 @@ def test_gemmas_settings_of_transformers_4_give_the_same_model():
     assert dataclasses.replace(older, mixers=newer.mixers) == newer
 
 
-def sizes(layers, width, heads, kv_heads, vocab, **others):
-    keys = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads vocab_size"
-    return dict(zip(keys.split(), (layers, width, heads, kv_heads, vocab), strict=True)) | others
-
-
-def experts(count, active, hidden, shared=None):
-    sparse = {"num_experts": count, "num_experts_per_tok": active, "moe_intermediate_size": hidden}
-    return sparse | {"shared_expert_intermediate_size": shared}
-
-
-LINEAR = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4}
-LINEAR |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-
-
-@pytest.mark.parametrize(
-    ("kind", "text", "size"),
-    [
-        (
-            "qwen3_moe",
-            sizes(48, 2048, 32, 4, 151936, head_dim=128, **experts(128, 8, 768)),
-            30532122624,
-        ),
-        ("gemma3_text", sizes(26, 1152, 4, 1, 262144, intermediate_size=6912), 999885952),
-        ("gemma3", sizes(48, 3840, 16, 8, 262208, intermediate_size=15360), 11766034176),
-        ("qwen3_5", sizes(32, 4096, 16, 4, 248320, intermediate_size=12288, **LINEAR), 8953803264),
-        (
-            "qwen3_5_moe",
-            sizes(40, 2048, 16, 2, 248320, **LINEAR, **experts(256, 8, 512, 512)),
-            34660610688,
-        ),
-        ("mixtral", sizes(32, 4096, 32, 8, 32000, **experts(8, 2, 14336)), 46702792704),
-        ("qwen2_moe", sizes(24, 2048, 16, 16, 151936, **experts(60, 4, 1408, 5632)), 14315784192),
-    ],
-)
-def test_published_shapes_have_the_sizes_that_transformers_counts(kind, text, size):
-    model = families.decoder({"model_type": kind, "text_config": text})
-    assert model.size == size
-    assert sum(x.size for x in jax.tree.leaves(model.parameters())) <= 1.03 * size
+@pytest.mark.parametrize("name", published.MODELS)
+def test_published_shapes_have_the_sizes_that_transformers_counts(name):
+    model = published.decoder(name)
+    assert model.size == published.MODELS[name][2]
+    assert sum(x.size for x in jax.tree.leaves(model.parameters())) <= 1.03 * model.size

@@ -80,6 +80,8 @@ class Form:
     def gradient(self, model, params, tokens):
         def one_pass(params, tokens):
             x = self.through(model._layer, params["embed"][tokens], params["layers"])
+            # Without it the loss is in the hundreds, and training magnifies bfloat16's rounding.
+            x *= lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-5)
             logits = ((x * params["norm"]) @ params["head"].T).astype(jnp.float32)
             return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[::-1]).mean()
 

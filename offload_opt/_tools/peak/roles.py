@@ -76,6 +76,8 @@ class Roles:
         if is_for_update and is_weight_sized and buffer in self._after_backward:
             return GRADIENTS  # Scaled, summed, or back from the host.
         is_differentiated = any("jvp(" in x.scope for x in self._buffers.writers[buffer])
+        if is_weight_sized and buffer in self._from_state and not is_differentiated:
+            return STATE  # An update ahead of the forward pass.
         return ACTIVATIONS if is_differentiated or not is_for_update else REST
 
     def _given_as(self, buffer: Buffer) -> str:
