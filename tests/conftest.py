@@ -1,5 +1,6 @@
 """Chooses the backend before JAX loads: eight CPU devices, unless --accelerator is given."""
 
+import collections
 import concurrent.futures
 import multiprocessing
 import os
@@ -32,8 +33,16 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    cases, rare = collections.Counter(), set()
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        sampled = item.get_closest_marker("sampled")
+        if item.get_closest_marker("exhaustive") or (sampled and cases[test] % sampled.args[0]):
+            rare.add(item)
+        cases[test] += 1
+
     def wanted(item):
-        if item.get_closest_marker("exhaustive") and not config.getoption("--exhaustive"):
+        if item in rare and not config.getoption("--exhaustive"):
             return False
         if item.get_closest_marker("emulated"):  # tests/softgpu/run sets the variable.
             return config.getoption("--accelerator") and "SOFTGPU_LIBRARIES" in os.environ

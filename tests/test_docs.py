@@ -41,8 +41,8 @@ def offloaded_state(names):
             id=page.name,
             marks=[pytest.mark.compiler("cuda")] if page.stem == "planning" else [],
         )
-        for page in PAGES
-        if blocks(page, "python") and page.stem != "trainers"  # `test_tunix.py` runs that one.
+        for page in PAGES  # `test_tunix.py` and `test_families.py` run the other two.
+        if blocks(page, "python") and page.stem not in ("trainers", "models")
     ],
 )
 def test_examples_run(page):

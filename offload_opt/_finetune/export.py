@@ -135,7 +135,7 @@ def _tensors(stored: Stored, tuned: Tuned) -> Iterator[tuple[str, np.ndarray]]:
     parts = collections.defaultdict(list)
     for tensor in tuned.model.tensors():
         location = stored.locations[tensor.name]
-        parts[location.name].append((tensor, location.index))
+        parts[location.name].append((tensor, location.part))
     stale_head = stored.locations.get(HEAD) if tuned.model.tied else None
     for name in stored:
         if name in parts:

@@ -7,7 +7,7 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Generic, NoReturn, TypeVar
 
 import jax
@@ -86,7 +86,9 @@ def drive(run: Run, settings: Common, saved: Saves, *, saves_last: bool) -> None
                 sys.exit(128 + received)
 
 
-def _steps(run: Run, settings: Common, start: int) -> Iterator[tuple[int, dict[str, float]]]:
+def _steps(
+    run: Run, settings: Common, start: int
+) -> Generator[tuple[int, dict[str, float]], None, None]:
     # On a GPU, a step returns only after its last host call, so batches load beside it.
     with concurrent.futures.ThreadPoolExecutor(1) as loader, contextlib.ExitStack() as profile:
         load = jax.profiler.annotate_function(run.load, "load_batch")

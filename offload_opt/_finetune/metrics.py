@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from matplotlib.figure import Figure
 from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.event_pb2 import Event, SessionLog  # pyright: ignore
 
 from offload_opt._finetune.console import one_line, say
 

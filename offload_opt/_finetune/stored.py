@@ -28,7 +28,7 @@ class Location(NamedTuple):
     """A part of a stored tensor."""
 
     name: str
-    index: tuple[int | slice, ...] = ()
+    part: tuple[int | slice, ...] = ()
 
 
 class Stored:
@@ -48,19 +48,20 @@ class Stored:
 
     def shape(self, location: Location) -> Shape:
         whole = self._files[location.name].get_slice(location.name).get_shape()
-        return np.broadcast_to(0, whole)[location.index].shape
+        return np.broadcast_to(0, whole)[location.part].shape
 
     def read(self, location: Location) -> np.ndarray:
         file = self._files[location.name]
-        if location.index:
-            return file.get_slice(location.name)[location.index]
+        if location.part:
+            return file.get_slice(location.name)[location.part]
         return file.get_tensor(location.name)
 
     def has_own_head(self) -> bool:
         """Whether it stores a head that is not a copy of the embedding."""
         if HEAD not in self.locations:
             return False
-        return not np.array_equal(*(self.read(self.locations[x]) for x in (HEAD, EMBEDDING)))
+        head, embedding = (self.read(self.locations[name]) for name in (HEAD, EMBEDDING))
+        return not np.array_equal(head, embedding)
 
     def fingerprint(self) -> str:
         """Of each tensor's first row, which any training changes."""

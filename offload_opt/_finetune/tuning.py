@@ -69,7 +69,7 @@ class Tuning(loop.Run[Batch]):
         self._held_out_loss = None
         assert logged.gradient_norm is not None
         with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
-            rate = float(self._rate(number - 1))
+            rate = np.asarray(self._rate(number - 1)).item()
         return {
             "loss": float(logged.loss),
             "grad_norm": float(logged.gradient_norm),

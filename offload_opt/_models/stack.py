@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from offload_opt._chunked import chunked
 from offload_opt._flat import PyTree
@@ -46,7 +45,7 @@ def run(
             tallies.append(tally)
         return x, jax.tree.map(lambda *each: sum(each), *tallies)
     kinds = tuple(dict.fromkeys(mixers))
-    numbers = np.array(list(map(kinds.index, mixers)), np.int32) if len(kinds) > 1 else None
+    numbers = jnp.array(list(map(kinds.index, mixers))) if len(kinds) > 1 else None
     body = functools.partial(_one_layer, Layer(config, kinds), tokens)
     x, tallies = jax.lax.scan(body, x, (numbers, weights))
     return x, jax.tree.map(lambda each: each.sum(0), tallies)

@@ -20,7 +20,7 @@ from offload_opt._tools.hlo import Computation, Instruction, Module
 
 MATMUL_EFFICIENCY = 0.4
 DEVICE, OUT, HOST, BACK = RESOURCES = ("device", "link to host", "host CPU", "link to device")
-_MOST_EVENTS = 200_000
+_MOST_EVENTS, _SHOWN_TURNS = 200_000, 16
 _READS_A_PART = ("slice", "dynamic-slice", "gather")
 _WRITES_A_PART = {"dynamic-update-slice": (1,), "scatter": (-1, -1)}
 """With the operand that is as large as the part. A scatter reads the part before it writes it."""
@@ -154,6 +154,12 @@ class _Clock:
 
     def _repeat(self, body: Computation, turns: int) -> None:
         """Nothing crosses from one turn to the next, so a long loop repeats its last turn."""
+        if turns > _SHOWN_TURNS and not body.link_bytes:  # Only the device works.
+            before = self.free[DEVICE]
+            self.run(body)
+            rest = (turns - 1) * (self.free[DEVICE] - before)
+            self.free[DEVICE] = self._use(DEVICE, body.message.name, self.free[DEVICE], rest)
+            return
         for turn in range(turns):
             before, busy, crossing = self.free[DEVICE], dict(self.busy), self.crossing_seconds
             self.run(body)

@@ -183,6 +183,7 @@ def compile_case(name, case, devices):
     ("case", "devices", "host", "link"),
     [("evaluate", 1, 2, 2), ("adapter", 1, 2, 4), ("32", 1, 16, 6), ("8", 4, 8.25, 20.5)],
 )
+@pytest.mark.sampled(2)
 def test_the_device_holds_a_few_layers(compiler, case, devices, host, link):
     compiled, count = compiler(compile_case, "H100", case, devices), DEEP.size / devices
     # The most is a turn of the 8-bit update: a gradient, old and new weights, the state in and out,

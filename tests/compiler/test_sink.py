@@ -76,6 +76,7 @@ def test_no_gradient_exists_whole(changes, mode):
 
 @pytest.mark.parametrize("gradients", ["device", "host"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled(3)
 def test_each_kind_of_optimizer(name, gradients):
     with with_limits(smallest_group=64, largest_whole_leaf=1024, smallest_piece=512):
         assert_same_training(Model(logs="norm"), OPTIMIZERS[name], gradients=gradients)
@@ -158,6 +159,7 @@ def test_offloaded_activations_and_several_updates(changes, name, options, devic
 @pytest.mark.parametrize("name", ["adamw", "clipped"])
 @pytest.mark.parametrize("gradients", ["device", "host"])
 @pytest.mark.parametrize("through_update", [False, True])
+@pytest.mark.sampled(3)
 def test_master_weights_and_their_fingerprint(name, gradients, through_update):
     model = Model(dtype="bfloat16", through_update=through_update)
     tx = offload(OPTIMIZERS[name], min_size=0, master_dtype=jnp.float32, gradients=gradients)

@@ -183,6 +183,7 @@ ALL_GRADIENTS = MODEL.layers + 1 + ON_THE_LINK  # The second loop cuts out only 
         ("adamw", {"jit": jax.jit}, ALL_GRADIENTS, 12, 4),
     ],
 )
+@pytest.mark.sampled(2)
 def test_scanned_layers(compiler, optimizer, options, spare_layers, host, link):
     executable = compiler(compile_scanned, "H100", MODEL, optimizer, **options)
     assert executable.module().link_bytes() <= link * MODEL.size
@@ -194,6 +195,7 @@ def test_scanned_layers(compiler, optimizer, options, spare_layers, host, link):
 @needs_pass
 @pytest.mark.parametrize("mesh", [{"data": 4}, {"data": 2, "model": 2}], ids=str)
 @pytest.mark.parametrize("optimizer", ["adamw", "clipped"])
+@pytest.mark.sampled(3)
 def test_scanned_layers_on_a_mesh(compiler, optimizer, mesh):
     executable = compiler(compile_scanned, "H100", MODEL, optimizer, mesh)
     assert assert_sound(executable).link_bytes() <= 4 * MODEL.size / 4

@@ -108,6 +108,7 @@ def pinned_by_training(strategy):
 
 
 @pytest.mark.parametrize(("strategy", "devices"), [("gradients", 1), ("weights", 2)])
+@pytest.mark.sampled(2)
 def test_plan_counts_the_memory_that_its_settings_pin(in_new_process, strategy, devices):
     (estimate,) = offload_opt.plan(
         LARGE.loss,

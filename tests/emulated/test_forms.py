@@ -22,6 +22,7 @@ MODEL = Transformer(4, 256, 512, 4, 2, 256, positions=0, gated=True, tied=False)
         *(pytest.param(name, "host", 2, marks=pytest.mark.exhaustive) for name in FORMS),
     ],
 )
+@pytest.mark.sampled(4)
 def test_training_is_plain_optaxs(name, weights, devices):
     form = FORMS[name]
     start = form.stored(runtime.random_weights(MODEL.parameters()))

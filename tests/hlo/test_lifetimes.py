@@ -130,6 +130,7 @@ def compile_separate_layers(name, options, dtype):
     [({}, "bfloat16"), ({"mode": "stream"}, "float32"), ({"gradients": "host"}, "bfloat16")],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_separate_layers_do_not_pile_up_activations(compiler, options, dtype):
     floor, found = (compiler(compile_separate_layers, "H100", x, dtype) for x in (None, options))
     one_layer = 3 * TOKEN_BYTES * 2048  # The operands of its weights' gradients.

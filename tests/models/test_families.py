@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from offload_opt._models import configs, families, lora
+from offload_opt._models.reading import Settings
 from tests.support import ROOT, assert_close, make_mesh, published
 from tests.support.runtime import random_weights
 
 MODELS = ROOT / "tests/fixtures/models"
-EACH = pytest.mark.parametrize("name", ["qwen3_moe", "gemma3", "qwen3_5", "qwen3_5_moe"])
+EACH = pytest.mark.parametrize("name", ["gemma3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"])
 TOKENS = np.random.default_rng(0).integers(0, 264, (4, 13), np.int32)
 
 
@@ -38,6 +39,7 @@ def made(name):
 
 
 @EACH
+@pytest.mark.sampled(3)
 def test_packed_records_on_a_mesh_in_pieces_are_the_records_alone(name):
     (model, weights), mesh = made(name), make_mesh(data=2)
     packed, segments = TOKENS.copy(), np.tile(np.repeat([1, 2], [6, 7]), (4, 1))
@@ -125,3 +127,12 @@ def test_published_shapes_have_the_sizes_that_transformers_counts(name):
     model = published.decoder(name)
     assert model.size == published.MODELS[name][2]
     assert sum(x.size for x in jax.tree.leaves(model.parameters())) <= 1.03 * model.size
+
+
+def test_the_manuals_family_reads_a_config():
+    page = (ROOT / "docs/models.md").read_text()
+    exec(page.split("```python\n")[1].partition("```")[0], names := {})
+    config = json.loads((MODELS / "mistral/config.json").read_text())
+    config["layer_types"] = ["full_attention", "sliding_attention"]
+    model = names["FAMILIES"]["ministral"].read(Settings(config))
+    assert [mixer.window for mixer in model.mixers] == [None, 5]

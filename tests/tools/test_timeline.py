@@ -184,3 +184,32 @@ def test_only_a_gpus_step_has_a_trace(tmp_path):
 )
 def test_the_smallest_step_that_hides_the_hosts_work(schedule, scale):
     assert hiding.smallest_scale(module_of(schedule), SPEEDS, replay(schedule)) == scale
+
+
+def test_a_long_loop_on_the_device_alone_takes_all_its_turns():
+    found = replay("m1 m2", turns=5000)
+    assert (found.seconds, found.added_seconds, len(found.events)) == (20_000, 0, 3)
+
+
+@pytest.mark.parametrize(
+    ("work", "rows"),
+    [
+        (
+            "f32[2,10] gather(a, at), offset_dims={1}, collapsed_slice_dims={0}, "
+            "start_index_map={0}, index_vector_dim=1, slice_sizes={1,10}",
+            2 + 2,
+        ),
+        (
+            "f32[999,10] scatter(a, at, b), update_window_dims={1}, inserted_window_dims={0}, "
+            "scatter_dims_to_operand_dims={0}, index_vector_dim=1, to_apply=sum",
+            2 + 2 + 2,
+        ),
+    ],
+)
+def test_a_gather_or_a_scatter_touches_only_its_rows(work, rows):
+    given = "a = f32[999,10] parameter(0)\n at = s32[2,1] parameter(1)\n"
+    given += "b = f32[2,10] parameter(2)\n" * ("scatter" in work)
+    text = f"""HloModule step
+    sum {{ x = f32[] parameter(0)\n y = f32[] parameter(1)\n ROOT z = f32[] add(x, y) }}
+    ENTRY main {{ {given} ROOT r = {work} }}"""
+    assert timeline._moved_bytes(hlo.Module.parse(text).entry) == 40 * rows + 8

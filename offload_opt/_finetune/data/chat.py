@@ -11,7 +11,7 @@ from offload_opt._finetune.data.records import Conversation, Message
 from offload_opt._finetune.data.template import SPELLINGS, Refusal, Template
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import TokenizersBackend
 
 _OUTLINES_KEPT = 512
 
@@ -25,7 +25,7 @@ class Passage(NamedTuple):
 
 
 class Chat:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", notes: Notes) -> None:
+    def __init__(self, tokenizer: "TokenizersBackend", notes: Notes) -> None:
         self.template, self._notes = Template(tokenizer), notes
         self._start, self._end = str(tokenizer.bos_token or ""), str(tokenizer.eos_token or "")
         self._tags = outline.tags_in(self.template.source)

@@ -10,7 +10,7 @@ from offload_opt._finetune.data.files import Json
 from offload_opt._finetune.data.records import REASONING_FIELDS, Call, Message
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import TokenizersBackend
 
 _STAND_IN = "ANSWER7"
 
@@ -31,7 +31,7 @@ SPELLINGS = (Spelling(), Spelling(arguments_as_text=True), Spelling(short_ids=Tr
 
 
 class Template:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "TokenizersBackend") -> None:
         self._tokenizer, given = tokenizer, tokenizer.chat_template
         self.source: str = "".join(given.values()) if isinstance(given, dict) else given or ""
 
