@@ -15,6 +15,8 @@ from jax.sharding import PartitionSpec
 from offload_opt._compat import Array
 from offload_opt._flat import Flat, PyTree, label
 
+_ByNumber = dict[int, Array]
+
 
 def chunked(fn: Callable[..., PyTree], size: int, axis: int = 0) -> Callable[..., PyTree]:
     """`fn(x, *shared)`, run on one piece of `x` at a time, so that it needs a piece's memory.
@@ -48,13 +50,12 @@ def _run(fn: Callable[..., PyTree], size: int, axis: int, x: PyTree, *shared: Py
     rows, weights = Flat.of(x, ()), Flat.of(shared, ())
     pieces = _Pieces.of(rows, size, axis)
     is_one_piece = pieces.size == pieces.length
-    sums = [
-        _gradient_sum(w) if _is_narrow(w) and not is_one_piece else None for w in weights.arrays
-    ]
+    narrow = {at: w for at, w in enumerate(weights.arrays) if _is_narrow(w) and not is_one_piece}
+    sums = {at: _gradient_sum(w) for at, w in narrow.items()}
 
     def run_a_piece(arrays: list[Array]) -> PyTree:
-        pairs = zip(weights.arrays, sums, strict=True)
-        given = (w if total is None else _adding_to(w, total) for w, total in pairs)
+        summed = _adding_to(narrow, sums, (arrays, weights.arrays)) if narrow else {}
+        given = (summed.get(at, w) for at, w in enumerate(weights.arrays))
         result = fn(rows.holding(arrays).tree(), *weights.holding(given).tree())
         _lengths(Flat.of(result), axis, "result")
         return result
@@ -79,12 +80,23 @@ def _gradient_sum(weight: Array) -> Array:
 
 
 @jax.custom_jvp
-def _adding_to(weight: Array, total: Array) -> Array:
-    return weight
+def _adding_to(weights: _ByNumber, totals: _ByNumber, operands: PyTree) -> _ByNumber:
+    """`operands` has the rule below applied even if all of `weights` are frozen. If it were not,
+    the backward pass would seem to read their stand-ins, and those would be saved."""
+    return weights
+
+
+def _slopes_from_totals(given: tuple, slopes: tuple) -> tuple[_ByNumber, _ByNumber]:
+    weights, (own, of_totals, _) = given[0], slopes
+    found = {}
+    for at, slope in of_totals.items():
+        is_frozen = isinstance(slope, jax.custom_derivatives.SymbolicZero)
+        found[at] = own[at] if is_frozen else slope.astype(weights[at].dtype)
+    return weights, found
 
 
 _gradient_sum.defjvp(lambda x, slopes: (_gradient_sum(*x), slopes[0].astype(jnp.float32)))
-_adding_to.defjvp(lambda x, slopes: (x[0], slopes[1].astype(x[0].dtype)))
+_adding_to.defjvp(_slopes_from_totals, symbolic_zeros=True)
 
 
 def _lengths(arrays: Flat, axis: int, root: str) -> dict[str, int]:

@@ -109,3 +109,15 @@ def test_a_sharded_batch_stays_on_its_devices(explicit, rows, size):
 def test_bad_input_says_what_to_do(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_frozen_narrow_weight_has_nothing_saved_for_it():
+    layer = chunked(lambda x, frozen, gain: jnp.tanh(x @ frozen) * gain, 2)
+
+    def loss(gains, stack, x):
+        return jax.lax.scan(lambda x, w: (layer(x, *w), None), x, (stack, gains))[0].sum()
+
+    given = (jnp.ones(shape, jnp.bfloat16) for shape in ((3, 8), (3, 8, 8), (6, 8)))
+    text = str(jax.make_jaxpr(jax.grad(loss))(*given))
+    assert "bf16[3,8,8]" in text
+    assert "f32[3,8,8]" not in text

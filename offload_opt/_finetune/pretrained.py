@@ -96,4 +96,7 @@ class Pretrained:
                 f"{again!r}. Upgrade Transformers."
             )
         read.chat_template = template or read.chat_template
+        if not read.chat_template and (path := self.find("chat_template.json")):
+            # Some models with vision keep it only there, for their processor.
+            read.chat_template = str(read_json(path).get("chat_template") or "")
         return read  # pyright: ignore[reportReturnType]

@@ -17,7 +17,9 @@ from offload_opt._finetune.pretrained import Pretrained
 from offload_opt._models.tensors import EMBEDDING, HEAD
 
 INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
-_BESIDE_THE_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
+_BESIDE_THE_TEXT = re.compile(
+    r"(model\.(language_model\.)?)?(vision_tower|multi_modal_projector|visual|mtp)\."
+)
 """Vision, and the layers that predict several tokens at once. An export copies them."""
 _TEXT_PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
 _FUSED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")

@@ -52,6 +52,8 @@ class Config:
     experts: Experts | None = None
     balancing: float = 0.0
     """The weight in the loss of the experts' imbalance."""
+    balanced_rows: int | None = None
+    """The rows of a micro-batch, each of which has an imbalance of its own. None is all of them."""
     embedding_scale: float = 1.0
     biases: tuple[str, ...] = ()
     """The matrices that have one."""

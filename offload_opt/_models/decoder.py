@@ -133,8 +133,9 @@ class Decoder(Config):
         features, tally = self._features(params, inputs, stack.Tokens(places, counted))
         total = loss.of_tokens(self, features, targets, self._head_weights(params)).sum()
         if tally is not None and counted is not None:
-            imbalance = tally.imbalance(self.layers * counted.sum().clip(1))
-            total += self.balancing * imbalance * is_scored.sum()
+            runs = len(tokens) // (self.balanced_rows or len(tokens))
+            seen, scored = (x.reshape(runs, -1).sum(1, jnp.float32) for x in (counted, is_scored))
+            total += self.balancing * (tally.imbalance(self.layers * seen) * scored).sum()
         return total / (is_scored.sum().clip(1) if count is None else count)
 
     def tensors(self) -> list[Tensor]:

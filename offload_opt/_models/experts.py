@@ -26,14 +26,19 @@ class Routed(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """For each expert, a sum over tokens and layers."""
+    """For each row and expert, a sum over tokens and layers."""
 
     choices: jax.Array
     probabilities: jax.Array
 
     def imbalance(self, tokens: jax.Array) -> jax.Array:
-        """The balancing loss, as Transformers has it. `tokens` counts each once for every layer."""
-        return len(self.choices) * ((self.choices / tokens) * (self.probabilities / tokens)).sum()
+        """Transformers' balancing loss for each of some equal runs of rows.
+
+        `tokens` is how many each run has, counted once for every layer.
+        """
+        experts = self.choices.shape[-1]
+        choices, probabilities = (x.reshape(len(tokens), -1, experts).sum(1) for x in self)
+        return experts * (choices * probabilities).sum(1) / jnp.square(tokens.clip(1))
 
 
 def shapes(config: Config) -> Shapes:
@@ -79,7 +84,7 @@ def apply(
     if counted is None:
         return added, None
     choices = jax.nn.one_hot(chosen, config.experts.count).sum(-2)
-    return added, Tally(*((x * counted[..., None]).sum((0, 1)) for x in (choices, probabilities)))
+    return added, Tally(*((x * counted[..., None]).sum(1) for x in (choices, probabilities)))
 
 
 def _expert(

@@ -1,5 +1,6 @@
 """The small parts of a layer. Each finds its weights by name in a flat dictionary."""
 
+import math
 from collections.abc import Mapping
 
 import jax
@@ -61,7 +62,13 @@ def mlp_shapes(config: Config) -> Shapes:
 
 
 def activate(config: Config, x: jax.Array) -> jax.Array:
-    return jax.nn.silu(x) if config.activation == "silu" else jax.nn.gelu(x)
+    if config.activation == "silu":
+        return jax.nn.silu(x)
+    # GELU's tanh form, as a sigmoid. XLA would hand the usual spelling to cuBLAS, in a way that the
+    # emulated GPU cannot check.
+    wide = x.astype(jnp.float32)
+    steepened = math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3)
+    return (wide * jax.nn.sigmoid(steepened)).astype(x.dtype)
 
 
 def mlp(config: Config, x: jax.Array, weights: Weights) -> jax.Array:

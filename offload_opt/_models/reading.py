@@ -36,7 +36,7 @@ class Settings:
         return value
 
     def real(self, key: str, default: float | None = None) -> float:
-        return _real(key, self.values.get(key, default))
+        return _real(key, default if self.get(key) is None else self.get(key))
 
     def section(self, key: str) -> dict[str, object]:
         """A copy of the JSON object there, or an empty one."""
@@ -68,10 +68,15 @@ class Settings:
         balancing = self.real("router_aux_loss_coef", 0.001)
         return Experts(count, active, hidden, normalizes, has_shared, balancing)
 
-    def mixers(self, kinds: Mapping[str, Mixer], *, last_of: str) -> tuple[Mixer, ...]:
-        """By `layer_types`. Without that, the second kind ends each run of `last_of` layers."""
+    def mixers(self, kinds: Mapping[str, Mixer], *, last_of: str = "") -> tuple[Mixer, ...]:
+        """Each layer's, of two kinds, by `layer_types`.
+
+        Without that they have the first kind, except the last in each run of `last_of` layers.
+        """
         (usual, rarer), listed = kinds, self.get("layer_types")
-        if listed is None:
+        if listed is None and not last_of:
+            listed = [usual]
+        elif listed is None:
             listed = [usual] * (self.count(last_of, most=LIMITS["layers"]) - 1) + [rarer]
         elif not isinstance(listed, list) or len(listed) != self.get("num_hidden_layers"):
             raise ValueError("layer_types must be a list with an entry for each layer.")
@@ -103,6 +108,7 @@ class Settings:
     def llama(self, **changes: object) -> Decoder:
         """The decoder that the usual settings describe, with these fields changed."""
         self.only(attention_dropout=0, quantization_config=None, auto_map=None)
+        self.only(quantization=None, compression_config=None)
         if "experts" not in changes:
             self.require(num_experts=0, num_local_experts=0, n_routed_experts=0)
         if "activation" not in changes:
@@ -121,7 +127,7 @@ class Settings:
             "head_width": self.count("head_dim", most=LIMITS["width"]) if has_head_width else None,
             "tied": bool(self.get("tie_word_embeddings")),
             "epsilon": self.real("rms_norm_eps", 1e-6),
-            "stated_context": self.count("max_position_embeddings", default=2048),
+            "stated_context": int(self.real("max_position_embeddings", 2048)),
         }
         return Decoder(width=width, heads=heads, **fields | changes)  # pyright: ignore[reportArgumentType]
 

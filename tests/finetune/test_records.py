@@ -163,4 +163,5 @@ def test_a_limit_saved_in_the_tokenizer_discards_nothing(tmp_path):
     backend.enable_truncation(8)
     (tmp_path / "a.txt").write_text("a" * 100 + "\n")
     rows = list(encoder(backend=backend).read(Source(tmp_path / "a.txt", 10)))
-    assert sum((row.examples[0] >= 0).sum() for row in rows) == 100
+    assert sum((row.examples[0] >= 0).sum() for row in rows) == 101
+    assert {~row.examples[0][0] for row in rows} == {256}  # Each opens with the start token.

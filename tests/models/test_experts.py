@@ -81,6 +81,13 @@ def test_padding_has_no_say_in_the_balance():
     assert loss(weights, tokens) > jax.jit(MODEL.loss)(weights, tokens) + 1
 
 
+def test_the_balance_is_the_same_on_every_route():
+    model = dataclasses.replace(MODEL, balancing=1.0, balanced_rows=1)
+    weights, loss = random_weights(MODEL.parameters()), jax.jit(model.loss)
+    tokens = np.array([[3] * 9, [17] * 4 + [~0] * 5], np.int32)
+    assert_close(loss(weights, tokens, 11), sum(loss(weights, row[None], 11) for row in tokens))
+
+
 def test_muon_takes_each_experts_matrices_alone():
     grads = {"stack": np.random.default_rng(0).normal(size=(2, 3, 8, 4)).astype(np.float32)}
 

@@ -136,3 +136,4 @@ def test_the_manuals_family_reads_a_config():
     config["layer_types"] = ["full_attention", "sliding_attention"]
     model = names["FAMILIES"]["ministral"].read(Settings(config))
     assert [mixer.window for mixer in model.mixers] == [None, 5]
+    assert families.exact_decoder(config) == model  # Transformers takes it for a Ministral too.

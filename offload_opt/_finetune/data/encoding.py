@@ -45,7 +45,7 @@ class Encoded(NamedTuple):
     text: str = ""
     """The start of a record that is too long."""
     overlaps: bool = False
-    """Whether each example begins with the last token of the one before."""
+    """Whether they are one text, to which each one's first token adds nothing."""
 
 
 class _Pending(NamedTuple):
@@ -123,16 +123,16 @@ class Encoder:
         if files.resembles_a_table(source.path):
             what = "What look like records are learned as plain text, for want of known fields"
             self.notes.add(what, str(source.path))
-        waiting, step = np.empty(0, np.int32), source.seq_len
+        waiting, step = np.array(self._start, np.int32), source.seq_len
         for chunk in files.chunks(files.lines(source.path)):
             ids = self._backend.encode(chunk, add_special_tokens=False).ids
             self._note_unknown(ids, chunk, str(source.path))
             waiting = np.concatenate([waiting, np.array(ids, np.int32)])
             while len(waiting) > step:
-                yield Encoded([_example(waiting[: step + 1])])
+                yield Encoded([self._begun(waiting[: step + 1])])
                 waiting = waiting[step:]
         if len(waiting) > 1:
-            yield Encoded([_example(waiting)])
+            yield Encoded([self._begun(waiting)])
 
     def _pending(self, where: str, value: files.Json, source: Source) -> _Pending:
         self.notes.where = where
@@ -190,7 +190,9 @@ class Encoder:
             return Encoded([], record.passages[0].text[: _CHARACTERS_A_TOKEN * seq_len])
         self.notes.add("A long text is split into several rows", record.where)
         starts = range(0, len(tokens[0]) - 1, seq_len)
-        return Encoded([_example(tokens[0][at : at + seq_len + 1]) for at in starts], overlaps=True)
+        return Encoded(
+            [self._begun(tokens[0][at : at + seq_len + 1]) for at in starts], overlaps=True
+        )
 
     def _tokens(self, passage: Passage, encoding: tokenizers.Encoding, where: str) -> np.ndarray:
         """A token is learned if any of its characters is."""
@@ -212,6 +214,10 @@ class Encoder:
                     self.stop_tokens.add(ids[last - 1])
         self.stop_tokens.update(after)
         return tokens
+
+    def _begun(self, tokens: np.ndarray) -> np.ndarray:
+        """A row from within a text. Some models cannot do without their start token."""
+        return _example(np.concatenate([self._start[:1] or tokens[:1], tokens[1:]], dtype=np.int32))
 
     def _note_unknown(self, ids: list[int], text: str, where: str) -> None:
         if self._unknown in ids and self._unknown_text not in text:

@@ -1,6 +1,7 @@
 """Llama, which SmolLM2 also is, and Mistral."""
 
 from offload_opt._models.decoder import Decoder
+from offload_opt._models.mixers import Attention
 from offload_opt._models.reading import ATTENTION, MLP, Family, Settings
 
 
@@ -9,8 +10,15 @@ def _llama(settings: Settings) -> Decoder:
 
 
 def _mistral(settings: Settings) -> Decoder:
-    has_window = settings.get("sliding_window") is not None
-    return settings.llama(window=settings.count("sliding_window") if has_window else None)
+    window = settings.count("sliding_window") if settings.get("sliding_window") else None
+    if settings.get("layer_types") is None:
+        return settings.llama(window=window)
+    rotation = settings.rotation()
+    kinds = {
+        "sliding_attention": Attention(rotation, window),
+        "full_attention": Attention(rotation),
+    }
+    return settings.llama(window=window, mixers=settings.mixers(kinds))
 
 
 _MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 2**17}

@@ -10,7 +10,7 @@ def _window(settings: Settings) -> int | None:
     if isinstance(kinds := settings.get("layer_types"), list):
         sliding = {kind == "sliding_attention" for kind in kinds}
     else:
-        first, layers = settings.real("max_window_layers"), settings.count("num_hidden_layers")
+        first, layers = settings.real("max_window_layers", 28), settings.count("num_hidden_layers")
         sliding = {bool(is_on) and at >= first for at in (0, layers - 1)}
     if len(sliding) > 1:
         settings.missing.append("use_sliding_window in some layers only")
@@ -30,7 +30,6 @@ _DEFAULTS = {
     "num_key_value_heads": 32,
     "max_position_embeddings": 32768,
     "sliding_window": 4096,
-    "max_window_layers": 28,
 }
 FAMILIES = {
     "qwen2": Family(_qwen2, _DEFAULTS),

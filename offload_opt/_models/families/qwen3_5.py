@@ -103,6 +103,7 @@ def _linear_attention(settings: Settings) -> LinearAttention:
 
 def _dense(settings: Settings, **changes: object) -> Decoder:
     settings.require(attention_bias=False, attn_output_gate=True, mlp_only_layers=[])
+    settings.only(output_gate_type="swish")
     rope = settings.section("rope_scaling") or settings.section("rope_parameters")
     share = Settings({**settings.values, **rope}).real("partial_rotary_factor")
     # The sections of M-RoPE matter only to images, whose tokens have three different positions.

@@ -9,6 +9,7 @@ from offload_opt._models.reading import ATTENTION, MLP, Family, Settings
 
 
 def _gpt2(settings: Settings) -> Decoder:
+    settings.require(num_experts=0, num_local_experts=0)
     width = settings.count("n_embd", "hidden_size", most=LIMITS["width"])
     heads = settings.count("n_head", "num_attention_heads", most=LIMITS["heads"])
     layers = settings.count("n_layer", "num_hidden_layers", most=LIMITS["layers"])

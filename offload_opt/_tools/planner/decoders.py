@@ -40,6 +40,7 @@ class Rows:
     def cut(self, model: Decoder, devices: int) -> tuple[Decoder, bool]:
         """`model` with a micro-batch as its piece, and whether a step has more than one piece."""
         model = model.with_micro_batch(math.ceil(self.batch / devices), self.length)
+        model = dataclasses.replace(model, balanced_rows=self.batch)
         return model, model.needs_pieces(self.tokens // devices)
 
     def abstract_batch(self) -> tuple[jax.ShapeDtypeStruct, ...]:
