@@ -113,6 +113,7 @@ class _Clock:
         self.crossing_seconds = 0.0
         self.crosses_in_kernel = functools.cache(lambda i: i.crosses_in_kernel)
         self.crosses_in_a_branch = functools.cache(lambda i: any(x.link_bytes for x in i.callees))
+        self.is_for_device_alone = functools.cache(_is_for_device_alone)
         self.slowest = functools.cache(self._slowest_branch)
         self.stages: dict[Instruction, list[tuple[str, float]]] = {}
 
@@ -154,7 +155,7 @@ class _Clock:
 
     def _repeat(self, body: Computation, turns: int) -> None:
         """Nothing crosses from one turn to the next, so a long loop repeats its last turn."""
-        if turns > _SHOWN_TURNS and not body.link_bytes:  # Only the device works.
+        if turns > _SHOWN_TURNS and self.is_for_device_alone(body):
             before = self.free[DEVICE]
             self.run(body)
             rest = (turns - 1) * (self.free[DEVICE] - before)
@@ -189,6 +190,11 @@ class _Clock:
             now = max(now, end)
         self.free[resource] = max(self.free[resource], now)
         return now
+
+
+def _is_for_device_alone(body: Computation) -> bool:
+    work = (inner for i in body.instructions for inner in (i, *i.inside()))
+    return not any(i.is_host_call or i.link_bytes for i in work)
 
 
 def _stages(i: Instruction, speeds: Speeds) -> list[tuple[str, float]]:

@@ -10,6 +10,8 @@ import pytest
 
 import offload_opt
 from offload_opt import _backends
+from offload_opt._backends import cuda, gate
+from offload_opt._compiler.step.whole_step import compile_step
 from offload_opt._hardware.need import Need
 from offload_opt._models.decoder import Decoder
 from offload_opt._training import muon
@@ -48,6 +50,24 @@ def test_a_route_trains_as_the_ordinary_loop(strategy, route):
     tx = offload_opt.offload(runtime.CLIPPED, min_size=1024)
     got = big_step.train(MODEL, tx, START, BATCHES, strategy, route, look_after=1)
     assert_close(got, expected(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_updating_first_outside_set_mesh_fetches_no_whole_stack_of_activations(devices):
+    mesh = make_mesh(data=devices)
+    rows = jax.NamedSharding(mesh, jax.P("data"))
+    batch = (jax.ShapeDtypeStruct((5 * devices, 9), "int32", sharding=rows),)
+    task = task_for(runtime.CLIPPED)
+    task = dataclasses.replace(task, params=MODEL.parameters(mesh=mesh), batch=batch)
+    step = Step(task, CHOICES["gradients"], Route("host", update_first=True))
+    given, backend = step.arguments(), gate.assuming_pass(cuda.BACKEND)
+    shardings = [x.sharding for x in jax.tree.leaves(given)]
+    jaxpr = jax.make_jaxpr(step.main)(*given)
+    program = compile_step(jaxpr, shardings, backend, parks_activations=True)
+    read = (slot.value for op in program.ops if op.outputs for slot in op.inputs)
+    stacks = [value for value in read if value.shape == (3, 5, devices, 8, 16)]
+    # On the device there are only the zeros that XLA turns into the host's empty stack.
+    assert len(stacks) > 1 == sum(not value.host_typed for value in stacks)
 
 
 def task_for(optimizer):

@@ -37,8 +37,11 @@ def fetched_from(node: Node, value: Value, stored: Container[Value]) -> Value | 
     if node.name != "device_put" or value.host_typed:
         return None
     source = node.inputs[node.outputs.index(value)]
-    is_alike = source.aval.update(memory_space=DEVICE) == value.aval
-    return source if source in stored and is_alike else None
+    fetched = source.aval.update(memory_space=DEVICE)
+    if max(x.sharding.mesh.size for x in (fetched, value.aval)) <= 1:
+        # A stack that a loop has filled need not name the mesh of a single device.
+        fetched = fetched.update(sharding=value.aval.sharding)
+    return source if source in stored and fetched == value.aval else None
 
 
 class Reader:
