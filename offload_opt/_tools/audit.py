@@ -144,7 +144,10 @@ def _replay(module: hlo.Module, executable: Any) -> timeline.Timeline | None:
 
 
 def code_findings(module: hlo.Module) -> Iterator[Finding]:
-    if copied := [array for _, array, in_place in module.host_parameters() if not in_place]:
+    given = module.host_parameters()
+    copied = [array for _, array, in_place in given if not in_place]
+    # Frozen weights are only read. A step that holds something twice has a result in a new buffer.
+    if copied and len(module.host_results()) > len(given) - len(copied):
         yield _not_in_place(
             f"{len(copied)} host arguments, {format_bytes(sum(a.nbytes for a in copied))},"
         )
@@ -197,5 +200,7 @@ def _signature_findings(
         large = (x for x in on_device if _is_large(x.array.shape, min_size))
         yield from _state_on_device([label(root, x.path[root == "args" :]) for x in large])
     undonated = [x for x in given if x.memory_kind == HOST_KIND and not x.array.donated]
-    if undonated and not module.host_parameters():
+    donated = sum(x.memory_kind == HOST_KIND for x in given) - len(undonated)
+    has_new_buffers = sum(x.memory_kind == HOST_KIND for x in returned) > donated
+    if undonated and has_new_buffers and not module.host_parameters():
         yield _not_in_place(f"{len(undonated)} host arguments")

@@ -269,6 +269,9 @@ class Module:
             if array.on_host
         ]
 
+    def host_results(self) -> list[Array]:
+        return [x for x in _arrays(self.message.host_program_shape.result) if x.on_host]
+
     def host_calls(self) -> list[HostCall]:
         calls = []
         for order in (computation.instructions for computation in self.computations):

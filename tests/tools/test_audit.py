@@ -108,3 +108,14 @@ def test_on_the_cpu_it_reads_arguments_and_results():
 def test_it_asks_for_a_compiled_step():
     with pytest.raises(TypeError, match=r"lower\(\*args\).compile\(\)"):
         offload_opt.audit(jax.jit(abs).lower(1.0))
+
+
+def test_frozen_weights_on_the_host_are_not_held_twice():
+    tx, params = offload_opt.offload(ADAM, min_size=0), random_tree()
+
+    def step(params, state, frozen):
+        return tx.apply(offload_opt.to_device(frozen), state, params)
+
+    given = params, tx.init(params), offload_opt.to_host(params, min_size=0)
+    compiled = offload_opt.jit(step, donate_argnums=(0, 1)).lower(*given).compile()
+    assert offload_opt.audit(compiled, min_size=0).findings == ()
