@@ -11,7 +11,6 @@ from offload_opt._finetune import loading, optimizers
 from tests.support.pretrained import conversation, finetune, folder, write
 
 pytestmark = pytest.mark.emulated
-OFTEN = pytest.param
 RARELY = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
@@ -27,8 +26,8 @@ def _offload_small_leaves(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        OFTEN("qwen3_5_moe", "--pack --balancing-loss"),
-        OFTEN("gemma3", "--lora 4"),
+        ("gemma3", "--lora 4"),
+        RARELY("qwen3_5_moe", "--pack --balancing-loss"),
         RARELY("qwen3_moe", "--dtype bfloat16"),
         RARELY("gemma3", "--pack"),
         RARELY("qwen3_5", ""),
