@@ -107,8 +107,8 @@ class _Job:
             )
 
         self.saved, rows = saves.Saves(out), len(self.dataset.training)
-        last_row = settings.epochs and max(round(settings.epochs * rows), 1)
-        leg = Leg(self.saved.latest, 0, settings.rows_a_step, last_row or None)
+        last_row = max(round(settings.epochs * rows), 1) if settings.epochs else None
+        leg = Leg(self.saved.latest, 0, settings.rows_a_step, last_row)
         self.origin = ours.with_leg(self.earlier, leg, f"{rows} rows and seed {settings.seed}")
         self.leg, last_step = self.origin.legs[-1], settings.steps
         if last_row:
