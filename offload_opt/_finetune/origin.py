@@ -132,6 +132,6 @@ def claim(settings: Settings, ours: Origin) -> tuple[pathlib.Path, Origin | None
 
 def _is_passed_by(stored: Origin, ours: Origin, latest: int) -> bool:
     difference = ours.difference(stored)
-    if latest == stored.last_step:
+    if stored.last_step and latest >= stored.last_step:
         return bool(difference) or ours.flags != stored.flags
     return bool(difference) and (ours.model, ours.text) != (stored.model, stored.text)

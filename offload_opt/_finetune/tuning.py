@@ -68,12 +68,10 @@ class Tuning(loop.Run[Batch]):
         logged = self._training.step(*(self._placed(Batch(*part), count) for part in parts))
         self._held_out_loss = None
         assert logged.gradient_norm is not None
-        with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
-            rate = np.asarray(self._rate(number - 1)).item()
         return {
             "loss": float(logged.loss),
             "grad_norm": float(logged.gradient_norm),
-            "learning_rate": rate,
+            "learning_rate": np.asarray(self._rate(number - 1)).item(),
             "tokens": batch.tokens[:, 1:].size,
         }
 
