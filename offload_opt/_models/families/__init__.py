@@ -47,7 +47,13 @@ def exact_decoder(config: Mapping[str, object]) -> Decoder:
 
 
 def _kind(config: Mapping[str, object]) -> str:
-    return str(config.get("model_type") or ("gpt2" if "n_embd" in config else "llama"))
+    if stated := config.get("model_type"):
+        return str(stated)
+    if "n_embd" not in config and "hidden_size" not in config:
+        raise ValueError(
+            "it names no model_type, and has no n_embd or hidden_size. Give a model's config.json."
+        )
+    return "gpt2" if "n_embd" in config else "llama"
 
 
 def _settings(config: Mapping[str, object]) -> Settings:
