@@ -14,7 +14,7 @@ from offload_opt import offload, on_host
 from offload_opt._hlo import hook, proto
 from offload_opt._hlo.host import loops
 from tests.support import assert_close, assert_equal, assert_on_host, copy, random_tree
-from tests.support.xla_pass import array_loops, needs_pass, pass_turned
+from tests.support.xla_pass import array_loops, as_text, named, needs_pass, parse, pass_turned
 
 pytestmark = needs_pass
 SHAPE = (96, 96)
@@ -73,6 +73,42 @@ def test_a_leaf_takes_one_loop_and_gives_the_same_numbers(inner, dtype):
     assert sum(" fusion(" in line for line in merged) == 2 < len(separate)
     assert_close(got, want)
     assert_on_host(got[1])
+
+
+ORDERED = """
+reads {
+  x = f32[8,8] parameter(0)
+  ROOT y = f32[8,8] sign(x), frontend_attributes={offload_opt_pass="1"}
+}
+writes {
+  a = f32[8,8] parameter(0)
+  ROOT b = f32[8,8] negate(a), frontend_attributes={offload_opt_pass="1"}
+}
+ENTRY main {
+  old = f32[8,8] parameter(0)
+  update = f32[8,8] fusion(old), kind=kLoop, calls=reads
+  turned = f32[8,8] transpose(TURNED), dimensions={1,0}
+  new = f32[8,8] fusion(old), kind=kLoop, calls=writes, control-predecessors={update, turned}
+  ROOT all = (f32[8,8], f32[8,8], f32[8,8]) tuple(update, turned, new)
+}
+"""
+"""As XLA orders the readers of an array before the loop that overwrites it."""
+
+
+def test_a_writer_merges_with_a_reader_and_still_waits_for_the_others():
+    module = parse(ORDERED.replace("TURNED", "old"))
+    module.ClearField("schedule")
+    (merged,) = loops.merge(module)
+    assert merged == named(module, "new.merged").id
+    assert named(module, "new.merged").control_predecessor_ids == [named(module, "turned").id]
+    assert as_text(module).count(" fusion(") == 1
+
+
+def test_work_that_must_come_between_two_loops_keeps_them_apart():
+    module = parse(ORDERED.replace("TURNED", "update"))
+    module.ClearField("schedule")
+    assert loops.merge(module) == {named(module, name).id for name in ("update", "new")}
+    assert len(named(module, "new").control_predecessor_ids) == 2
 
 
 @pytest.mark.parametrize("threads", [3, 7, 224])

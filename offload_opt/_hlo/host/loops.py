@@ -65,9 +65,7 @@ def _is_plain_loop(instruction: Message, bodies: Mapping[int, Message]) -> bool:
     Nothing else is safe to merge, because a result may be given the buffer of an operand.
     """
     shape = list(instruction.shape.dimensions)
-    if math.prod(shape) < 2 or instruction.control_predecessor_ids:
-        return False
-    if not is_ours(instruction, bodies):
+    if math.prod(shape) < 2 or not is_ours(instruction, bodies):
         return False
     body = bodies[instruction.called_computation_ids[0]].instructions
     arrays: set[int] = set()
@@ -84,7 +82,11 @@ def _is_plain_loop(instruction: Message, bodies: Mapping[int, Message]) -> bool:
 
 
 def _groups(instructions: Sequence[Message], loops: Mapping[int, Message]) -> list[list[Message]]:
-    """Loops that share an array and have no other work between them, each group in order."""
+    """Loops that share an array and have no other work between them, each group in order.
+
+    A control edge between two loops keeps one from overwriting what the other still reads. It
+    links them too, since a merged loop reads each element before it writes any at that index.
+    """
     shapes = {i.id: tuple(i.shape.dimensions) for i in instructions}
     # A path's stage rises whenever it leaves a loop for other work. So no path leaves a stage
     # and comes back to it, and merging within one makes no cycle.
@@ -93,8 +95,8 @@ def _groups(instructions: Sequence[Message], loops: Mapping[int, Message]) -> li
     first_user: dict[tuple[int, int], int] = {}
     for instruction in instructions:
         this = instruction.id
-        arrays = [x for x in instruction.operand_ids if this in loops and shapes[x] == shapes[this]]
         sources = (*instruction.operand_ids, *instruction.control_predecessor_ids)
+        arrays = [x for x in sources if this in loops and shapes[x] == shapes[this]]
         stages[this] = max(
             (stages[x] + (x in loops and x not in arrays) for x in sources), default=0
         )
@@ -148,6 +150,8 @@ def _join(
     merged.name, merged.opcode, merged.fusion_kind = f"{group[-1].name}.merged", "fusion", "kLoop"
     merged.metadata.CopyFrom(group[-1].metadata)
     merged.called_computation_ids.append(body.id)
+    awaited = {x for loop in group for x in loop.control_predecessor_ids}
+    merged.control_predecessor_ids.extend(sorted(awaited - {loop.id for loop in group}))
     merged.shape.element_type = proto.TUPLE
     merged.shape.tuple_shapes.extend(loop.shape for loop in kept)
     root = joined.instructions.add(
