@@ -112,6 +112,20 @@ def test_a_lost_saving_warns_once_with_the_line_and_the_remedy(form, options, ki
     assert "inside the backward pass" not in text
 
 
+def test_a_loop_that_was_rewritten_still_warns_with_the_users_line():
+    """Its gains are read in a second way, so the loop over micro-batches is built anew."""
+    model = Model(layers=8, also_reads="whole", micro_batches=2)
+    tx, params = offload_opt.offload(optax.adam(0.1), min_size=0), model.params()
+    params = offload_opt.to_host(params, min_size=0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        offload_opt.jit(model.step(tx)).lower(params, tx.init(params), np.arange(8))
+    (warning,) = (x for x in caught if "host weights exist whole" in str(x.message))
+    source, first = inspect.getsourcelines(Model.gradients)
+    assert warning.filename == inspect.getfile(Model)
+    assert first <= warning.lineno < first + len(source)
+    assert "offload_opt.chunked" in str(warning.message)
+
+
 def test_explain_counts_offloaded_activations_both_ways_and_not_as_state():
     tx = offload_opt.offload(optax.adam(0.1), min_size=0)
 

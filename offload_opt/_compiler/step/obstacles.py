@@ -1,6 +1,7 @@
 """Says where a step loses the savings that it asked for, and what to change."""
 
 import collections
+import dataclasses
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -18,16 +19,20 @@ from offload_opt._compiler.tracing import control_flow, link
 from offload_opt._units import format_bytes, printable
 
 STORE_STACKED = "Stack the layers once, before training, and keep them so."
+_MICRO_BATCHES = (
+    "If it runs micro-batches, move them inside the layer with offload_opt.chunked, or make each a "
+    'step of its own, with optax.MultiSteps and gradients="host".'
+)
 SCAN_THE_STACK = (
-    "If this loop indexes a stack, as in w[i], pass the stack to lax.scan as its xs. If it runs "
-    "micro-batches, move them inside the layer with offload_opt.chunked, or make each a step of "
-    'its own, with optax.MultiSteps and gradients="host".'
+    "If this loop indexes a stack, as in w[i], pass the stack to lax.scan as its xs. "
+    + _MICRO_BATCHES
 )
 _SCAN_IT = "Pass the whole stack to one lax.scan as its xs."
 _CHECKPOINT_A_LAYER = "Put jax.checkpoint around the layer, inside the scan."
 _WORTH_SAYING = 1 / 4
 """Of all host weights. A layer's own weights may well be read whole by a loop inside it."""
 _SLICES = ("dynamic_slice", "slice", "split", "unstack")
+_LOOPS = ("scan", "while")
 
 _warned: dict = {}
 """The `warnings` module notes here which lines have had their warning."""
@@ -35,12 +40,17 @@ _warned: dict = {}
 
 def whole_weights(before: Graph, after: Graph, stored: Collection[Value]) -> list[Obstacle]:
     """The stacks of host weights of which the device still gets a whole copy, `after` rewrites."""
-    weights = {origin for _, _, origin in _reads_of_copies(before, stored)}
+    reads = list(_reads_of_copies(before, stored))
+    weights = {origin for _, _, origin in reads}
+    loops = {origin: node for node, _, origin in reversed(reads) if node.name in _LOOPS}
     least = _WORTH_SAYING * sum(value.nbytes for value in weights)
     stacks, found = _stacks(before, stored, least), dict[Value, Obstacle]()
     for node, copy, origin in _reads_of_copies(after, stored):
-        if origin in stacks and not node.update:
-            found.setdefault(origin, _why_whole(origin, copy, node))
+        if origin in stacks and origin not in found and not node.update:
+            obstacle = _why_whole(origin, copy, node)
+            if node.name in _LOOPS and node not in before.nodes:  # Our copy has no user's line.
+                obstacle = dataclasses.replace(obstacle, node=loops.get(origin, node))
+            found[origin] = obstacle
     for obstacle in _saved_casts(before, stored):
         found[obstacle.array] = obstacle
     return list(found.values()) if sum(value.nbytes for value in found) >= least else []
@@ -81,7 +91,7 @@ def _stacks(graph: Graph, stored: Collection[Value], least: float) -> set[Value]
 
 def _is_or_holds_a_loop(eqn: JaxprEqn) -> bool:
     inner = (x for jaxpr in jaxprs_in_params(eqn.params) for x in open_jaxpr(jaxpr)[0].eqns)
-    is_loop = eqn.primitive.name in ("scan", "while") and eqn.params.get("length") != 1
+    is_loop = eqn.primitive.name in _LOOPS and eqn.params.get("length") != 1
     return is_loop or ("update" not in eqn.params and any(map(_is_or_holds_a_loop, inner)))
 
 
@@ -109,9 +119,10 @@ def _why_whole(stack: Value, copy: Value, node: Node) -> Obstacle:
         node.inputs.count(copy) == 1
     ):
         reason, remedy = "their layer axis is sharded", "Shard another axis."
-    elif node.name in ("scan", "while"):
+    elif node.name in _LOOPS:
         reason = "each turn of this loop can read all of them"
-        remedy = "Pass the stack to lax.scan as its xs, and read it in no other way."
+        remedy = "If it runs layers, pass the stack to lax.scan as its xs, and in no other way. "
+        remedy += _MICRO_BATCHES
     elif _is_or_holds_a_loop(node.eqn):
         reason, remedy = _hidden_by(node)
     else:
