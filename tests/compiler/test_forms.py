@@ -24,7 +24,7 @@ BATCHES = np.random.default_rng(0).integers(0, TINY.vocab, (3, 2, 4))
 
 @pytest.mark.parametrize(("devices", "weights"), [(1, "device"), (2, "host")])
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_the_numbers_are_plain_optaxs(name, devices, weights):
     form, mesh = FORMS[name], make_mesh(data=devices)
     start = form.stored(runtime.random_weights(TINY.parameters()))
@@ -62,7 +62,7 @@ def compile_form(name, form_name, offloads):
 @pytest.mark.slow
 @pytest.mark.compiler("cuda")
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_no_stack_is_held_twice_and_sgd_needs_more(compiler, name):
     peak, found = compiler(compile_form, "H100", name, True)
     assert found == set()

@@ -59,6 +59,7 @@ def compile_replicated(name, optimizer, memory, specs, micro_batches=1, **option
 @needs_pass
 @pytest.mark.compiler("cuda")
 @pytest.mark.parametrize("case", [("adamw", "pinned_host", SPECS), ("factored", "device", FSDP)])
+@pytest.mark.sampled(2)
 def test_a_replicated_stack_is_neither_gathered_nor_copied_on_the_host(compiler, case):
     executable = compiler(compile_replicated, "H100", *case)
     assert_sound(executable)
@@ -68,6 +69,7 @@ def test_a_replicated_stack_is_neither_gathered_nor_copied_on_the_host(compiler,
 @needs_pass
 @pytest.mark.compiler("cuda")
 @pytest.mark.parametrize(("optimizer", "bits"), [("clipped", None), ("block rms", 8)])
+@pytest.mark.sampled(2)
 def test_a_waiting_gradient_is_sharded_like_its_state(compiler, optimizer, bits):
     specs = SPECS | {"up": P(), "down": P(None, None, "data")}
     options = {"micro_batches": 2, "gradients": "host", "state_bits": bits, "mode": "auto"}

@@ -183,7 +183,7 @@ ALL_GRADIENTS = MODEL.layers + 1 + ON_THE_LINK  # The second loop cuts out only 
         ("adamw", {"jit": jax.jit}, ALL_GRADIENTS, 12, 4),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_scanned_layers(compiler, optimizer, options, spare_layers, host, link):
     executable = compiler(compile_scanned, "H100", MODEL, optimizer, **options)
     assert executable.module().link_bytes() <= link * MODEL.size

@@ -91,7 +91,7 @@ def check(run):
         Run(weights="host", devices=2),
         Run("clipped", mode="stream", gradients="host", devices=2),
         Run("clipped", gradients="host", weights="host", scanned=False),
-        Run(bits=8, scanned=False, devices=2),
+        pytest.param(Run(bits=8, scanned=False, devices=2), marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )

@@ -129,6 +129,7 @@ def test_stopped_at_random_moments_it_ends_the_same(tmp_path, kills):
     assert_equal(final_state(out, steps), final_state(tmp_path / "unbroken", steps))
 
 
+@pytest.mark.exhaustive
 def test_llama_on_two_processes_matches_one_and_resumes_on_one(tmp_path):
     common = [
         "recipes/pretrain_llama.py",

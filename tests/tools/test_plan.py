@@ -119,6 +119,7 @@ def compile_small_model(name, devices):
 @pytest.mark.compiler
 @pytest.mark.slow
 @pytest.mark.parametrize("name", chips.CHIPS)
+@pytest.mark.sampled(3)
 def test_every_target_compiles(compiler, name):
     assert compiler(compile_small_model, name, 8) > 0
 
