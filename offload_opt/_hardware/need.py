@@ -83,6 +83,8 @@ class Need:
     """The arrays that make up `state` and `staging`, if known. They decide a pool's gaps."""
     activations: int = 0
     """Those that wait on the host for the backward pass."""
+    other_staging: tuple[int, ...] = ()
+    """The arrays staged by a run's most demanding other program, whose room the steps share."""
 
     @property
     def arrays(self) -> int:
@@ -98,9 +100,9 @@ class Need:
         if pool is None:
             return self.devices * self.arrays
         transfers = pool.limit if pool.preallocates_transfers else 0
-        staged = self.devices * (self.staging_sizes or (self.staging,))
+        programs = self.staging_sizes or (self.staging,), self.other_staging
         # The order of a step's calls is the compiler's choice, so take the largest first.
-        staging = _grown(sorted(staged, reverse=True))
+        staging = max(_grown(sorted(self.devices * staged, reverse=True)) for staged in programs)
         return self.devices * self.pool_size(pool) + transfers + staging
 
     def __str__(self) -> str:
@@ -108,7 +110,7 @@ class Need:
             "state": self.state,
             "waiting gradients": self.gradients,
             "activations": self.activations,
-            "staging": self.staging,
+            "staging": max(self.staging, sum(self.other_staging)),
             "a copy for saving": self.save_copy,
         }
         listed = ", ".join(f"{format_bytes(n)} of {name}" for name, n in parts.items() if n)

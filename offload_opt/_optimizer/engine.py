@@ -15,7 +15,7 @@ from offload_opt._backends import hints
 from offload_opt._compiler.ir.graph import Value
 from offload_opt._compiler.ir.update import Facts, Sum, Update
 from offload_opt._flat import REAL_NUMBERS, Flat, PyTree
-from offload_opt._optimizer import compact, masters, pending, staging, wrappers
+from offload_opt._optimizer import compact, init_parts, masters, pending, staging, wrappers
 from offload_opt._optimizer.initial import initial_state
 from offload_opt._optimizer.masters import add_update
 from offload_opt._optimizer.staging import Traced
@@ -65,6 +65,12 @@ class Engine:
             wrappers.warn_of_later_links()
         capacity.require_host_memory(jax.local_devices()[0])
         return initial_state(self._optimizer(flat), self.options, flat).tree()
+
+    def init_staging(self, params: PyTree, state: PyTree) -> int:
+        """The bytes a device that a GPU pins for transfers while `init` builds this `state`."""
+        flat = Flat.of(params, ())
+        on_host = list(map(known.is_on_host, Flat.of(state).arrays))
+        return init_parts.staged_bytes(self._traced_init(flat), flat, on_host)
 
     def update(
         self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: object

@@ -1,17 +1,18 @@
 """Builds an optimizer's first state on the host, without the device ever holding it."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import optax
 
-from offload_opt import _compat
+from offload_opt import _backends, _compat
 from offload_opt._backends import hints
 from offload_opt._compat import Array
 from offload_opt._compiler.ir.update import Strategy
 from offload_opt._flat import Flat, PyTree, label
+from offload_opt._optimizer import init_parts
 from offload_opt._optimizer.staging import Traced
 from offload_opt._state import capacity, known, owners, selection
 from offload_opt._state.options import Options
@@ -60,16 +61,7 @@ def _initial_state(optimizer: optax.GradientTransformation, options: Options, pa
     overrides = Overrides.find(options, types, on_host, params)
     if overrides.of_params:
         traced = _trace(optimizer, params, overrides.constrained)
-    used = _used_parameters(traced, params)
-
-    def build(arrays: list[Array | None]) -> Flat:
-        return traced.run(
-            traced.update(
-                {0: list(map(known.is_on_host, params.arrays))}, {0: on_host}, Strategy(), {}
-            ),
-            [params.holding(arrays)],
-        )[0]
-
+    used, build = _used_parameters(traced, params), _builder(traced, params, on_host)
     if not eager:
         state = (build if _compat.is_staging() else jax.jit(build))(used)
         return _follow_parameters(state, params, overrides)
@@ -77,13 +69,46 @@ def _initial_state(optimizer: optax.GradientTransformation, options: Options, pa
         (override or sharding).with_memory_kind(_compat.HOST_KIND if flag else _compat.DEVICE_KIND)
         for sharding, override, flag in zip(shardings, overrides.of_state, on_host, strict=True)
     ]
-    _require_room(options, types.holding(map(_compat.typed_struct, types.arrays, targets)), params)
+    state = types.holding(map(_compat.typed_struct, types.arrays, targets))
+    _require_room(options, state, params, init_parts.staged_bytes(traced, params, on_host))
     if not targets:
         return types
+    has_pinned_pools = _backends.likely().pool() is not None
+    if has_pinned_pools and len(parts := init_parts.divide(traced, params, on_host)) > 1:
+        return types.holding(_build_in_parts(traced, params, on_host, targets, parts))
     return jax.jit(build, out_shardings=types.holding(targets))(used)
 
 
-def _require_room(options: Options, state: Flat, params: Flat) -> None:
+def _builder(
+    init: Traced, params: Flat, on_host: Sequence[bool]
+) -> Callable[[list[Array | None]], Flat]:
+    def build(arrays: list[Array | None]) -> Flat:
+        host_params = list(map(known.is_on_host, params.arrays))
+        update = init.update({0: host_params}, {0: on_host}, Strategy(), {})
+        return init.run(update, [params.holding(arrays)])[0]
+
+    return build
+
+
+def _build_in_parts(
+    init: Traced,
+    params: Flat,
+    on_host: Sequence[bool],
+    targets: Sequence[jax.sharding.Sharding],
+    parts: Sequence[Sequence[int]],
+) -> list[Array]:
+    arrays: dict[int, Array] = {}
+    for positions in parts:
+        part = init_parts.only(init, params, positions)
+        build = _builder(part, params, [on_host[at] for at in positions])
+        shardings = part.outputs[0].holding(targets[at] for at in positions)
+        built = jax.jit(build, out_shardings=shardings)(_used_parameters(part, params))
+        # Only a program that has ended leaves its pinned room to the next.
+        arrays.update(zip(positions, jax.block_until_ready(built.arrays), strict=True))
+    return [arrays[at] for at in sorted(arrays)]
+
+
+def _require_room(options: Options, state: Flat, params: Flat, init_staging: int) -> None:
     pairs = zip(state.arrays, owners.find(state, params), strict=True)
     # A parameter's gradient is sharded as its state is.
     trained = {
@@ -91,10 +116,11 @@ def _require_room(options: Options, state: Flat, params: Flat) -> None:
         for x, at in pairs
         if at is not None and _compat.is_host_sharding(x.sharding)
     }.values()
+    step_staging = 0 if options.mode == "stream" else capacity.staging_for(trained)
     capacity.require_room(
         state.arrays,
         gradients=sum(map(capacity.shard_bytes, trained)) if options.gradients == "host" else 0,
-        staging=0 if options.mode == "stream" else capacity.staging_for(trained),
+        staging=max(step_staging, init_staging),
     )
 
 

@@ -20,7 +20,7 @@ from offload_opt._jit.jitted import Jitted, jit
 from offload_opt._optimizer.pending import Pending
 from offload_opt._optimizer.summing import sum_gradients
 from offload_opt._optimizer.transform import OffloadedTransformation, engine_of
-from offload_opt._state import capacity
+from offload_opt._state import capacity, known
 from offload_opt._state.transfers import abstract_state, to_device, to_host
 from offload_opt._training.choices import Choice
 from offload_opt._training.routes import Route, Work
@@ -135,7 +135,7 @@ class Step:
         batch = jax.tree.map(joined, self.task.batch)
         return self.params, state, carried, batch if self.frozen is None else (self.frozen, *batch)
 
-    def itemized(self, need: Need, carried: PyTree) -> Need:
+    def itemized(self, need: Need, state: PyTree, carried: PyTree) -> Need:
         """Names the parts of a `need` that knows only the host's arguments and its temporaries."""
         temporaries, passed_on, parked = need.gradients, 0, 0
         if self.route.update_first:
@@ -149,7 +149,21 @@ class Step:
             state=need.state - passed_on,
             gradients=passed_on + temporaries - activations,
             activations=activations,
+            other_staging=self._staged_between_steps(state, carried),
         )
+
+    def _staged_between_steps(self, state: PyTree, carried: PyTree) -> tuple[int, ...]:
+        """The arrays that `init` stages, or the update that a checkpoint or an evaluation forces.
+
+        That update has no scan to run in, so it stages whole stacks of gradients and new weights.
+        """
+        if not bytes_in(state, HOST_KIND):
+            return ()
+        engine = engine_of(self.tx)
+        if engine.options.strategy().mode == "stream" or not self.route.update_first:
+            return (engine.init_staging(self.params, state),)
+        crossing = (x for x in jax.tree.leaves((self.params, carried)) if not known.is_on_host(x))
+        return tuple(map(capacity.shard_bytes, crossing))
 
     def _waiting_gradients(self, state: PyTree) -> PyTree:
         # Their types do not depend on the loss, so the weights stand in for its gradients.

@@ -12,9 +12,11 @@ import pytest
 
 import offload_opt
 from offload_opt._hardware.need import PREALLOCATE, PROCESS_BYTES
+from offload_opt._optimizer import init_parts
 from offload_opt._state import capacity
 from offload_opt._training.choices import CHOICES
 from tests.softgpu import counters
+from tests.support import runtime
 from tests.support.transformer import Transformer
 
 pytestmark = pytest.mark.emulated
@@ -84,10 +86,9 @@ def in_new_process(monkeypatch):
     return call
 
 
-def pinned_by_training(strategy):
-    """With `LARGE` sharded over all devices as `plan` shards it."""
+def large_weights(strategy):
+    """`LARGE`, sharded over all devices as `plan` shards it."""
     mesh = jax.sharding.Mesh(jax.devices(), ("data",))
-    tx = optimizer(strategy)
 
     # The XLA pass checks itself on first use, which needs kernels. After that, none must run.
     offload_opt.offload(optax.adam(1e-3)).init(jnp.ones((512, 512)))
@@ -99,11 +100,21 @@ def pinned_by_training(strategy):
         sharding = jax.NamedSharding(mesh, spec, memory_kind=kind)
         return jax.device_put(np.zeros(x.shape, x.dtype), sharding).block_until_ready()
 
-    params = jax.tree.map(load, LARGE.parameters(jnp.bfloat16))
+    return jax.tree.map(load, LARGE.parameters(jnp.bfloat16)), mesh
+
+
+def pinned_by_training(strategy, route):
+    tx, (params, mesh) = optimizer(strategy), large_weights(strategy)
     tokens = jax.device_put(np.zeros((mesh.size, 8), "i4"), jax.NamedSharding(mesh, jax.P("data")))
     step, state = training_step(LARGE, tx), tx.init(params)
-    for _ in range(3):  # Queued together, as a training loop does.
-        params, state = step(params, state, tokens)
+    if route.update_first:
+        training = offload_opt.UpdateFirst(jax.value_and_grad(LARGE.loss), tx, params, state)
+        for _ in range(3):  # Queued together, as a training loop does.
+            training.step(tokens)
+        state = training.state  # As for a checkpoint.
+    else:
+        for _ in range(3):
+            params, state = step(params, state, tokens)
     jax.block_until_ready(state)
     return counters.read("pinned_allocated")
 
@@ -121,8 +132,32 @@ def test_plan_counts_the_memory_that_its_settings_pin(in_new_process, strategy, 
         strategy=strategy,
     ).strategies
     environment = estimate.settings | {"SOFTGPU_DEVICES": str(devices)}
-    pinned = in_new_process(environment, pinned_by_training, strategy)
+    pinned = in_new_process(environment, pinned_by_training, strategy, estimate.route)
     assert estimate.host_ram - PROCESS_BYTES == pytest.approx(pinned, rel=0.15)
+
+
+def pinned_by_init():
+    params, _ = large_weights("host")
+    before = counters.read("pinned_allocated")
+    optimizer("host").init(params)
+    return counters.read("pinned_allocated") - before, max(
+        x.nbytes for x in jax.tree.leaves(params)
+    )
+
+
+def test_init_stages_one_large_weight_at_a_time(in_new_process):
+    environment = {LIMIT: "3", PREALLOCATE: "true", "SOFTGPU_DEVICES": "1"}
+    pinned, largest = in_new_process(environment, pinned_by_init)
+    assert largest <= pinned <= 2 * largest
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_init_in_parts_gives_the_masters(monkeypatch, devices):
+    monkeypatch.setattr(init_parts, "SMALLEST_PART", 0)
+    start = runtime.random_weights(SMALL.parameters())
+    state = optimizer("host").init(runtime.placed(start, devices))
+    jax.tree.map(np.testing.assert_array_equal, state.master.weights, start)
+    assert not any(map(np.any, jax.device_get(jax.tree.leaves(state[0]))))
 
 
 def pinned_by_placing():
