@@ -7,6 +7,8 @@ gives it back. One program that made every master weight would pin a second copy
 import collections
 from collections.abc import Sequence
 
+import jax
+
 from offload_opt._compiler.ir.graph import Graph, Value, ancestors
 from offload_opt._compiler.tracing import replay
 from offload_opt._flat import Flat, PyTree
@@ -41,7 +43,12 @@ def staged_bytes(init: Traced, params: Flat, on_host: Sequence[bool]) -> int:
     """What one device sends of the largest weight that host state is made from."""
     made_from = _made_from(init, params, on_host)
     pairs = zip(init.inputs[0].arrays, params.arrays, strict=True)
-    return max((capacity.shard_bytes(x) for value, x in pairs if value in made_from), default=0)
+    sent = (
+        jax.ShapeDtypeStruct(value.shape, value.aval.dtype, sharding=known.sharding_of(x))
+        for value, x in pairs
+        if value in made_from
+    )
+    return max(map(capacity.shard_bytes, sent), default=0)
 
 
 def only(init: Traced, params: Flat, positions: Sequence[int]) -> Traced:

@@ -31,13 +31,27 @@ OPTIMIZERS = {
 }
 
 
-def weights(axes=None):
+def on_two_devices(axes):
+    def place(params):
+        mesh = jax.make_mesh((2,), ("data",), axis_types=(axes,))
+        return jax.device_put(params, jax.NamedSharding(mesh, jax.P(None, "data")))
+
+    return place
+
+
+PLACES = {
+    "one device": jax.device_put,
+    "NumPy": lambda params: params,
+    "partly on the host": lambda params: offload_opt.to_host(params, min_size=2048),
+    "Auto axes": on_two_devices(AxisType.Auto),
+    "Explicit axes": on_two_devices(AxisType.Explicit),
+}
+
+
+def weights(place="one device"):
     random = np.random.default_rng(0)
     params = {name: random.normal(size=x).astype(jnp.bfloat16) for name, x in SHAPES.items()}
-    if axes is None:
-        return jax.device_put(params)
-    mesh = jax.make_mesh((2,), ("data",), axis_types=(axes,))
-    return jax.device_put(params, jax.NamedSharding(mesh, jax.P(None, "data")))
+    return PLACES[place](params)
 
 
 @pytest.fixture
@@ -62,11 +76,11 @@ def init_as_on_a_gpu(monkeypatch):
     return init
 
 
-@pytest.mark.parametrize("axes", [None, AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_parts_make_the_same_state(init_as_on_a_gpu, name, axes):
+def test_the_parts_make_the_same_state(init_as_on_a_gpu, name, place):
     inner, options = OPTIMIZERS[name]
-    tx, params = offload_opt.offload(inner, min_size=256, **options), weights(axes)
+    tx, params = offload_opt.offload(inner, min_size=256, **options), weights(place)
     whole, (in_parts, read) = tx.init(params), init_as_on_a_gpu(tx, params)
     assert len(read) > 1 or name == "from all weights"
     assert jax.tree.structure(in_parts) == jax.tree.structure(whole)
