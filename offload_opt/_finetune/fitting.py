@@ -73,7 +73,7 @@ def measure(step: Step, room: int) -> Measured:
             peak, parts = memory.device_peak, audit(compiled).peak
             if parts:  # Only a GPU's program shows these.
                 need, activations = memory.host_need(devices), parts.parts[ACTIVATIONS]
-    need = step.itemized(need, *given[1:3])
+    need = step.itemized(need, given[2])
     return Measured(Fit(room, peak - room, _ram_gap(need), activations), need)
 
 

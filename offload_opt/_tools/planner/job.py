@@ -128,7 +128,7 @@ def _one_call(
     touched = resident + sum(map(capacity.shard_bytes, jax.tree.leaves(params)))
 
     def with_host(estimate: Estimate, need: Need) -> Estimate:
-        return _with_host(job, target, estimate, step.itemized(need, state, carried))
+        return _with_host(job, target, estimate, step.itemized(need, carried))
 
     summed = cost.in_turn(speeds, moved, flops=flops, device_bytes=2 * touched, devices=devices)
     figures = ("device_peak", "host_peak", "link_bytes")
