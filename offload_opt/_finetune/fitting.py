@@ -57,7 +57,7 @@ def has_ram_for_a_big_step(model: Decoder, tokens: int, dtype: str) -> bool:
 
 def measure(step: Step, room: int) -> Measured:
     """Compiles the step, unless its arguments alone are too large."""
-    given = step.arguments()
+    _, state, carried, _ = given = step.arguments()
     devices = len(jax.tree.leaves(step.params)[0].sharding.addressable_devices)
     peak, need = bytes_in(given, DEVICE_KIND), Need(bytes_in(given, HOST_KIND), devices=devices)
     activations = None
@@ -73,7 +73,8 @@ def measure(step: Step, room: int) -> Measured:
             peak, parts = memory.device_peak, audit(compiled).peak
             if parts:  # Only a GPU's program shows these.
                 need, activations = memory.host_need(devices), parts.parts[ACTIVATIONS]
-    need = step.itemized(need, given[2])
+    other_staging = step.staged_between_steps(state, carried, _backends.likely())
+    need = dataclasses.replace(step.itemized(need, carried), other_staging=other_staging)
     return Measured(Fit(room, peak - room, _ram_gap(need), activations), need)
 
 

@@ -20,7 +20,11 @@ SMALLEST_PART = 2**26
 
 
 def divide(init: Traced, params: Flat, on_host: Sequence[bool]) -> list[list[int]]:
-    """The positions of the state's arrays, by program. None sends more than the largest weight."""
+    """The positions of the state's arrays, by program.
+
+    Each gets the state of weights that add up to the largest one, or to `SMALLEST_PART`. State
+    that is made from several weights goes with the largest of them, and may send the others too.
+    """
     made_from = _made_from(init, params, on_host)
     if not made_from or init.jaxpr.effects:
         return [list(range(len(on_host)))]

@@ -135,7 +135,7 @@ class Step:
         batch = jax.tree.map(joined, self.task.batch)
         return self.params, state, carried, batch if self.frozen is None else (self.frozen, *batch)
 
-    def itemized(self, need: Need, state: PyTree, carried: PyTree) -> Need:
+    def itemized(self, need: Need, carried: PyTree) -> Need:
         """Names the parts of a `need` that knows only the host's arguments and its temporaries."""
         temporaries, passed_on, parked = need.gradients, 0, 0
         if self.route.update_first:
@@ -149,15 +149,16 @@ class Step:
             state=need.state - passed_on,
             gradients=passed_on + temporaries - activations,
             activations=activations,
-            other_staging=self._staged_between_steps(state, carried),
         )
 
-    def _staged_between_steps(self, state: PyTree, carried: PyTree) -> tuple[int, ...]:
+    def staged_between_steps(
+        self, state: PyTree, carried: PyTree, backend: Backend
+    ) -> tuple[int, ...]:
         """The arrays that `init` stages, or the update that a checkpoint or an evaluation forces.
 
         That update has no scan to run in, so it stages whole stacks of gradients and new weights.
         """
-        if not bytes_in(state, HOST_KIND):
+        if not (backend.pool() and bytes_in(state, HOST_KIND)):
             return ()
         engine = engine_of(self.tx)
         if engine.options.strategy().mode == "stream" or not self.route.update_first:

@@ -103,19 +103,13 @@ def large_weights(strategy):
     return jax.tree.map(load, LARGE.parameters(jnp.bfloat16)), mesh
 
 
-def pinned_by_training(strategy, route):
+def pinned_by_training(strategy):
     tx, (params, mesh) = optimizer(strategy), large_weights(strategy)
     tokens = jax.device_put(np.zeros((mesh.size, 8), "i4"), jax.NamedSharding(mesh, jax.P("data")))
-    step, state = training_step(LARGE, tx), tx.init(params)
-    if route.update_first:
-        training = offload_opt.UpdateFirst(jax.value_and_grad(LARGE.loss), tx, params, state)
-        for _ in range(3):  # Queued together, as a training loop does.
-            training.step(tokens)
-        state = training.state  # As for a checkpoint.
-    else:
-        for _ in range(3):
-            params, state = step(params, state, tokens)
-    jax.block_until_ready(state)
+    training = offload_opt.UpdateFirst(jax.value_and_grad(LARGE.loss), tx, params, tx.init(params))
+    for _ in range(3):  # Queued together, as a training loop does.
+        training.step(tokens)
+    jax.block_until_ready(training.state)  # As for a checkpoint.
     return counters.read("pinned_allocated")
 
 
@@ -131,18 +125,18 @@ def test_plan_counts_the_memory_that_its_settings_pin(in_new_process, strategy, 
         devices=devices,
         strategy=strategy,
     ).strategies
+    assert estimate.route.update_first
     environment = estimate.settings | {"SOFTGPU_DEVICES": str(devices)}
-    pinned = in_new_process(environment, pinned_by_training, strategy, estimate.route)
+    pinned = in_new_process(environment, pinned_by_training, strategy)
     assert estimate.host_ram - PROCESS_BYTES == pytest.approx(pinned, rel=0.15)
 
 
 def pinned_by_init():
     params, _ = large_weights("host")
+    largest = max(x.nbytes for x in jax.tree.leaves(params))
     before = counters.read("pinned_allocated")
     optimizer("host").init(params)
-    return counters.read("pinned_allocated") - before, max(
-        x.nbytes for x in jax.tree.leaves(params)
-    )
+    return counters.read("pinned_allocated") - before, largest
 
 
 def test_init_stages_one_large_weight_at_a_time(in_new_process):

@@ -82,7 +82,7 @@ def test_the_parts_make_the_same_state(init_as_on_a_gpu, name, place):
     inner, options = OPTIMIZERS[name]
     tx, params = offload_opt.offload(inner, min_size=256, **options), weights(place)
     whole, (in_parts, read) = tx.init(params), init_as_on_a_gpu(tx, params)
-    assert len(read) > 1 or name == "from all weights"
+    assert len(read) > 1
     assert jax.tree.structure(in_parts) == jax.tree.structure(whole)
     for got, want in zip(jax.tree.leaves(in_parts), jax.tree.leaves(whole), strict=True):
         assert (jax.typeof(got), got.sharding) == (jax.typeof(want), want.sharding)

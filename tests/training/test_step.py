@@ -91,9 +91,8 @@ def test_an_update_waits_if_it_reads_every_gradient(optimizer, waits):
 def test_the_hosts_need_names_its_activations():
     step = Step(task_for(runtime.CLIPPED), CHOICES["gradients"], Route("host", update_first=True))
     gradients = 4 * MODEL.size
-    need = step.itemized(Need(3 * gradients, 1000), *step.arguments()[1:3])
-    named = dataclasses.replace(need, other_staging=())
-    assert named == Need(2 * gradients, gradients, activations=1000)
+    need = step.itemized(Need(3 * gradients, 1000), step.arguments()[2])
+    assert need == Need(2 * gradients, gradients, activations=1000)
     assert need.ram(None) == 3 * gradients + 1000
     assert "1000 B of activations" in str(need)
 
@@ -104,8 +103,10 @@ def test_the_hosts_need_names_its_activations():
 )
 def test_an_update_between_steps_stages_what_is_on_the_device(strategy, update_first, copies):
     step = Step(task_for(runtime.CLIPPED), CHOICES[strategy], Route(update_first=update_first))
-    need = step.itemized(Need(0), *step.arguments()[1:3])
-    assert sum(need.other_staging) == pytest.approx(copies * 4 * MODEL.size, rel=0.01)
+    _, state, carried, _ = step.arguments()
+    staged = step.staged_between_steps(state, carried, _backends.named("cuda"))
+    assert sum(staged) == pytest.approx(copies * 4 * MODEL.size, rel=0.01)
+    assert step.staged_between_steps(state, carried, _backends.named("tpu")) == ()
 
 
 def test_muon_takes_the_matrices_of_each_layer():

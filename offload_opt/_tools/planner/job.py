@@ -126,9 +126,11 @@ def _one_call(
     held = params, state, carried, step.frozen
     on_host, resident = (bytes_in(held, kind) for kind in (HOST_KIND, DEVICE_KIND))
     touched = resident + sum(map(capacity.shard_bytes, jax.tree.leaves(params)))
+    other_staging = step.staged_between_steps(state, carried, target.backend)
 
     def with_host(estimate: Estimate, need: Need) -> Estimate:
-        return _with_host(job, target, estimate, step.itemized(need, carried))
+        need = dataclasses.replace(step.itemized(need, carried), other_staging=other_staging)
+        return _with_host(job, target, estimate, need)
 
     summed = cost.in_turn(speeds, moved, flops=flops, device_bytes=2 * touched, devices=devices)
     figures = ("device_peak", "host_peak", "link_bytes")
