@@ -14,7 +14,7 @@ from pydoc_data.topics import topics
 
 from offload_opt.llm.data import dataset
 from offload_opt.llm.data.encoding import Encoder
-from offload_opt.llm.pretrained import Pretrained
+from offload_opt.llm.hub.pretrained import Pretrained
 
 
 def write_records(path: pathlib.Path, count: int) -> None:

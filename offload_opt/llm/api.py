@@ -19,7 +19,7 @@ from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.settings import Settings
 
 if TYPE_CHECKING:
-    from offload_opt.llm.model_files import ModelFiles
+    from offload_opt.llm.hub.model_files import ModelFiles
 
 SUMMARY = "fine-tune a Hugging Face language model on text or chat"
 
@@ -66,7 +66,7 @@ def open_model(name: str | os.PathLike[str]) -> "ModelFiles":
     It downloads and checks the weights, and loads none of them yet.
     """
     with _needing_the_extra():
-        from offload_opt.llm.model_files import ModelFiles
+        from offload_opt.llm.hub.model_files import ModelFiles
 
     return ModelFiles(os.fspath(name))
 

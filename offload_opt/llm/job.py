@@ -12,10 +12,7 @@ from jax.sharding import Mesh
 from offload_opt import Trainer
 from offload_opt.checkpoint import CheckpointError
 from offload_opt.llm import (
-    adapting,
     config_file,
-    export,
-    loading,
     loop,
     metrics,
     optimizers,
@@ -24,16 +21,17 @@ from offload_opt.llm import (
     saves,
     steps,
     stopping,
-    stored,
 )
 from offload_opt.llm.api import Result
 from offload_opt.llm.console import InputError, one_line, say
 from offload_opt.llm.data import dataset
+from offload_opt.llm.hub import export, loading, stored
+from offload_opt.llm.hub.pretrained import Pretrained
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.tensors import HEAD
 from offload_opt.llm.origin import Leg, Origin
-from offload_opt.llm.pretrained import Pretrained
+from offload_opt.llm.peft import adapting
 from offload_opt.llm.reference import Reference
 from offload_opt.llm.sampling import Sampler
 from offload_opt.llm.scoring import ByPair, ByToken

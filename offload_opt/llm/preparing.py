@@ -2,11 +2,14 @@
 
 import dataclasses
 
-from offload_opt.llm import adapting, locating, pretrained, sizes
+from offload_opt.llm import sizes
 from offload_opt.llm.console import InputError
+from offload_opt.llm.data import locating
 from offload_opt.llm.data.dataset import Dataset, Request
 from offload_opt.llm.data.encoding import Encoder, Reading, Source
-from offload_opt.llm.pretrained import Pretrained
+from offload_opt.llm.hub import pretrained
+from offload_opt.llm.hub.pretrained import Pretrained
+from offload_opt.llm.peft import adapting
 from offload_opt.llm.settings import Settings
 
 _NAMEABLE = (

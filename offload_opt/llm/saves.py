@@ -11,7 +11,7 @@ from offload_opt import checkpoint
 from offload_opt.hardware import format_bytes
 from offload_opt.llm import processes
 from offload_opt.llm.console import InputError, say
-from offload_opt.llm.loading import DEVICE_KIND, HOST_KIND
+from offload_opt.llm.hub.loading import DEVICE_KIND, HOST_KIND
 from offload_opt.llm.models.aliases import PyTree
 
 _KEPT = 2

@@ -15,11 +15,12 @@ from jax.sharding import AbstractMesh, Mesh
 
 import offload_opt
 from offload_opt import hardware
-from offload_opt.llm import adapting, child, machine, muon, optimizers, processes, sizes, spending
+from offload_opt.llm import child, machine, muon, optimizers, processes, sizes, spending
 from offload_opt.llm.console import InputError, say
 from offload_opt.llm.models import attention
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.objectives import Balancing
+from offload_opt.llm.peft import adapting
 from offload_opt.llm.settings import Settings
 from offload_opt.llm.training import Rows, Training
 

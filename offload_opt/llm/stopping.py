@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from offload_opt.llm.console import InputError
+from offload_opt.llm.hub.stored import Location, Stored
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.tensors import EMBEDDING, FINAL_NORM, HEAD
-from offload_opt.llm.stored import Location, Stored
 
 _LEAST_LEAD = 8.0
 """In logits. A model that does stop leads hundreds of unused tokens by more than this."""

@@ -6,12 +6,14 @@ import numpy as np
 import optax
 
 import offload_opt
-from offload_opt.llm import adapting, loop, merging
+from offload_opt.llm import loop
 from offload_opt.llm.console import say
 from offload_opt.llm.data.dataset import Batch, Dataset
+from offload_opt.llm.hub import loading
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.aliases import PyTree
 from offload_opt.llm.origin import Leg
+from offload_opt.llm.peft import adapting
 from offload_opt.llm.scoring import ByPair, ByToken, Figures
 from offload_opt.llm.settings import Settings
 from offload_opt.llm.steps import Fitted
@@ -94,11 +96,11 @@ class Tuning(loop.Run[Batch]):
         """From now on, `weights` and every loss are those of the export. No step may follow."""
         settings, trainer, model = self._settings, self._trainer, self._model
         if self._has_masters and self._rounded is None:
-            self._rounded = merging.from_masters(model, trainer.params, trainer.state)
+            self._rounded = loading.from_masters(model, trainer.params, trainer.state)
             self._known.clear()
         keeps_apart = settings.export_adapter and not settings.export
         if settings.lora and not keeps_apart and self._merged is None:
-            self._merged = merging.merge(model, trainer.frozen, self.trained(), self.options.scale)
+            self._merged = loading.merge(model, trainer.frozen, self.trained(), self.options.scale)
             self._known.clear()
         return self._held_out_metrics()
 

@@ -10,7 +10,8 @@ import pytest
 
 pytest.importorskip("transformers")
 import offload_opt
-from offload_opt.llm import loading, optimizers, split_mask, tuning
+from offload_opt.llm import optimizers, split_mask, tuning
+from offload_opt.llm.hub import loading
 from tests.support.pretrained import conversation, finetune, folder, load, preferences, write
 
 pytestmark = pytest.mark.emulated

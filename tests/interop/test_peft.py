@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from offload_opt import llm
-from offload_opt.llm import adapting, stored
+from offload_opt.llm.hub import stored
+from offload_opt.llm.hub.pretrained import Pretrained
 from offload_opt.llm.models import lora
-from offload_opt.llm.peft import modules, reading
-from offload_opt.llm.pretrained import Pretrained
+from offload_opt.llm.peft import adapting, modules, reading
 from tests.support.pretrained import conversation, finetune, folder, write
 
 ANSWERS = {"One?": "ab ab", "And two?": "ba", "Three": "abc abc a"}

@@ -6,7 +6,8 @@ import sys
 import offload_opt
 from offload_opt import _cli
 from offload_opt._trainer import weights
-from offload_opt.llm import loading, optimizers
+from offload_opt.llm import optimizers
+from offload_opt.llm.hub import loading
 
 if __name__ == "__main__":
     optimizers.offload = functools.partial(offload_opt.offload, min_size=256)

@@ -10,11 +10,12 @@ import pytest
 
 pytest.importorskip("transformers")
 import offload_opt
-from offload_opt.llm import merging, stopping, stored
+from offload_opt.llm import stopping
 from offload_opt.llm.console import InputError
+from offload_opt.llm.hub import loading, stored
+from offload_opt.llm.hub.pretrained import Pretrained
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.tensors import EMBEDDING, HEAD, Tensor
-from offload_opt.llm.pretrained import Pretrained
 from tests.support import assert_close, assert_equal, kinds, make_mesh
 from tests.support.pretrained import (
     MODELS,
@@ -54,11 +55,11 @@ def test_the_merged_weights_are_the_export_wherever_they_lie(tmp_path, name):
     random, placement = np.random.default_rng(0), kinds(frozen)
     shapes = jax.eval_shape(lambda: lora.init(model, 2, jax.random.key(0)))
     adapters = jax.tree.map(lambda x: random.normal(0, 0.1, x.shape).astype("f"), shapes)
-    merged = merging.merge(model, frozen, adapters)
+    merged = loading.merge(model, frozen, adapters)
     assert kinds(merged) == placement
     assert all(frozen["layers"][name].is_deleted() for name in model.dense_names())
 
-    on_one_device = merging.merge(model, load(MODELS / name, dtype=jnp.bfloat16)[1], adapters)
+    on_one_device = loading.merge(model, load(MODELS / name, dtype=jnp.bfloat16)[1], adapters)
     out = exported(MODELS / name, tmp_path, merged)
     assert_equal(load(out, dtype=jnp.bfloat16)[1], on_one_device)
     up, factors = load(MODELS / name)[1]["layers"]["up"], adapters["layers"]
@@ -74,7 +75,7 @@ def test_a_bfloat16_export_keeps_what_only_the_masters_hold(name, bits):
     # A thousandth is less than half of any gap, so the weights themselves stay as they are.
     step = offload_opt.jit(lambda p, s: tx.apply(optax.tree.scale(-1e-3, p), s, p))
     params, state = step(params, tx.init(params))
-    rounded = merging.from_masters(model, params, state)
+    rounded = loading.from_masters(model, params, state)
     end = np.concatenate([np.ravel(x) for x in jax.tree.leaves(rounded)]).astype(np.float64)
     assert (end[start != 0] / start[start != 0]).mean() - 1 == pytest.approx(1e-3, rel=0.1)
     assert not end[start == 0].any()

@@ -13,7 +13,8 @@ import pytest
 pytest.importorskip("transformers")
 import safetensors.numpy
 
-from offload_opt.llm import export, tuning
+from offload_opt.llm import tuning
+from offload_opt.llm.hub import export
 from tests.support import ROOT, assert_close, pretrained
 from tests.support.pretrained import conversation, finetune, folder, load, write
 from tests.support.running import finish, losses, start

@@ -10,8 +10,8 @@ import pytest
 pytest.importorskip("transformers")
 from safetensors.numpy import save_file
 
-from offload_opt.llm import export, loading
 from offload_opt.llm.console import InputError
+from offload_opt.llm.hub import export, loading
 from tests.support import assert_equal
 from tests.support.pretrained import exported, folder, load, tensors_in
 

@@ -7,9 +7,9 @@ import pytest
 pytest.importorskip("transformers")
 from huggingface_hub import constants
 
-from offload_opt.llm import stored
 from offload_opt.llm.console import InputError
-from offload_opt.llm.pretrained import Pretrained
+from offload_opt.llm.hub import stored
+from offload_opt.llm.hub.pretrained import Pretrained
 from tests.support import assert_equal
 from tests.support.hub import NAME, serving
 from tests.support.pretrained import TEMPLATE, exported, folder, tensors_in

@@ -10,8 +10,8 @@ pytest.importorskip("transformers")
 import safetensors.numpy
 
 from offload_opt import llm
+from offload_opt.llm.hub.pretrained import ADAPTER
 from offload_opt.llm.peft.modules import WEIGHTS
-from offload_opt.llm.pretrained import ADAPTER
 from tests.support.pretrained import conversation, folder, tensors_in, write
 
 pytestmark = pytest.mark.slow

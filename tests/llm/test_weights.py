@@ -14,11 +14,11 @@ import safetensors.numpy
 
 import offload_opt
 from offload_opt import llm
-from offload_opt.llm import export, stored
 from offload_opt.llm.console import InputError
+from offload_opt.llm.hub import export, stored
+from offload_opt.llm.hub.pretrained import Pretrained
 from offload_opt.llm.models import configs
 from offload_opt.llm.objectives import Balancing
-from offload_opt.llm.pretrained import Pretrained
 from tests.support import assert_close, assert_equal, make_mesh
 from tests.support.decoders import loss_of
 from tests.support.pretrained import MODELS, exported, folder, load, store, tensors_in

@@ -10,7 +10,7 @@ import optax
 
 import offload_opt
 from offload_opt import llm
-from offload_opt.llm import loading
+from offload_opt.llm.hub import loading
 from recipes import distill, grpo
 from tests.support import assert_close, plain_apply, pretrained, runtime
 

@@ -58,8 +58,8 @@ def shown(path, template=TEMPLATE, seq_len=500, **reading):
 
 def load(path, mesh=None, dtype="float32"):
     """A model folder's decoder and its parameters."""
-    from offload_opt.llm import loading, stored
-    from offload_opt.llm.pretrained import Pretrained
+    from offload_opt.llm.hub import loading, stored
+    from offload_opt.llm.hub.pretrained import Pretrained
 
     source = Pretrained.open(str(path))
     target = source.model.parameters(dtype, mesh=mesh or make_mesh(data=1))
@@ -82,8 +82,8 @@ def store(path, tensors):
 
 
 def exported(path, out, params=None, **learned):
-    from offload_opt.llm import export, stored
-    from offload_opt.llm.pretrained import Pretrained
+    from offload_opt.llm.hub import export, stored
+    from offload_opt.llm.hub.pretrained import Pretrained
 
     source = Pretrained.open(str(path))
     export.prepare(source, out)

@@ -12,13 +12,13 @@ from safetensors import SafetensorError, safe_open
 
 from offload_opt.llm.console import InputError
 from offload_opt.llm.declaring import as_flag, checked
+from offload_opt.llm.hub.pretrained import ADAPTER, read_json
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.aliases import PyTree
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.parts import DOWN, UP
 from offload_opt.llm.peft import modules
 from offload_opt.llm.peft.modules import PREFIX, WEIGHTS, WHOLE, Module
-from offload_opt.llm.pretrained import ADAPTER, read_json
 from offload_opt.llm.settings import Settings
 
 _UNDERSTOOD = {

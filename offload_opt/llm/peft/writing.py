@@ -8,15 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from offload_opt.llm import loading, processes
+from offload_opt.llm import processes
+from offload_opt.llm.hub import loading
+from offload_opt.llm.hub.pretrained import Pretrained
+from offload_opt.llm.hub.stored import Stored
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.aliases import PyTree
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.parts import DOWN
 from offload_opt.llm.peft import modules
 from offload_opt.llm.peft.modules import PREFIX, WHOLE, Module
-from offload_opt.llm.pretrained import Pretrained
-from offload_opt.llm.stored import Stored
 
 
 @dataclasses.dataclass(frozen=True)

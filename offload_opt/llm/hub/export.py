@@ -12,18 +12,25 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from offload_opt.llm import destination, loading, pretrained, processes
+from offload_opt.llm import processes
 from offload_opt.llm.console import InputError, is_leader
 from offload_opt.llm.data.files import Json
+from offload_opt.llm.hub import destination, loading, pretrained
+from offload_opt.llm.hub.pretrained import (
+    ADAPTER,
+    GENERATION,
+    TEMPLATE,
+    TOKENIZER_CONFIG,
+    Pretrained,
+)
+from offload_opt.llm.hub.repository import CONFIG
+from offload_opt.llm.hub.stored import INDEX, WHOLE, Location, Stored
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.aliases import PyTree
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.tensors import HEAD
 from offload_opt.llm.peft.modules import WEIGHTS as ADAPTER_WEIGHTS
 from offload_opt.llm.peft.writing import Adapter
-from offload_opt.llm.pretrained import ADAPTER, GENERATION, TEMPLATE, TOKENIZER_CONFIG, Pretrained
-from offload_opt.llm.repository import CONFIG
-from offload_opt.llm.stored import INDEX, WHOLE, Location, Stored
 
 SHARD_BYTES = 5 * 10**9
 

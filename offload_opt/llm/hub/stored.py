@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from offload_opt.llm import mxfp4, pretrained
 from offload_opt.llm.console import InputError
+from offload_opt.llm.hub import mxfp4, pretrained
+from offload_opt.llm.hub.pretrained import Pretrained
 from offload_opt.llm.models.aliases import Shape
 from offload_opt.llm.models.tensors import EMBEDDING, HEAD, Tensor
-from offload_opt.llm.pretrained import Pretrained
 
 INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
 _READABLE = re.compile(r"BF16|F(16|32|64)|[IU]\d+|BOOL")

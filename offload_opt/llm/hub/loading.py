@@ -1,6 +1,7 @@
 """Reads a model's tensors into a decoder's parameters, and out of them again."""
 
 import collections
+import functools
 from collections.abc import Callable
 
 import jax
@@ -10,10 +11,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from offload_opt import to_host
 from offload_opt.llm import processes
 from offload_opt.llm.console import InputError
+from offload_opt.llm.hub.stored import Stored
+from offload_opt.llm.models import lora, rounding
 from offload_opt.llm.models.aliases import PyTree
 from offload_opt.llm.models.decoder import Decoder
+from offload_opt.llm.models.parts import DOWN
 from offload_opt.llm.models.tensors import HEAD, Tensor
-from offload_opt.llm.stored import Stored
 
 DEVICE_KIND, HOST_KIND = "device", "pinned_host"
 
@@ -100,3 +103,49 @@ def _on_the_devices(leaf: jax.Array, tensor: Tensor) -> jax.Array:
         jax.device_put(np.asarray(x.data)[tensor.index], x.device) for x in leaf.addressable_shards
     ]
     return jax.make_array_from_single_device_arrays(leaf.shape[axes:], sharding, parts)
+
+
+def merge(model: Decoder, frozen: PyTree, adapters: PyTree, scale: float = 1.0) -> PyTree:
+    """Parameters without adapters, placed as `frozen` is, which it uses up."""
+    stacks = jax.tree.map(processes.whole, adapters["layers"])
+    tensors = tensors_by_leaf(model)
+
+    def merged(leaf: jax.Array, tensor: Tensor) -> np.ndarray:
+        return lora.merged(tensor, fetched(leaf, tensor), {"layers": stacks}, scale)
+
+    layers = dict(frozen["layers"])
+    for name in [name for name in layers if name + DOWN in stacks]:
+        read = functools.partial(merged, layers[name])
+        layers[name] = _replaced(layers[name], tensors["layers", name], read)
+    return frozen | adapters | {"layers": layers}
+
+
+def from_masters(model: Decoder, params: PyTree, state: PyTree) -> PyTree:
+    """`params`, which it uses up, with its bfloat16 leaves rounded anew from their masters."""
+    tensors, has_corrections = tensors_by_leaf(model), hasattr(state, "corrections")
+
+    def rounded(weight: jax.Array, stored: jax.Array, tensor: Tensor) -> np.ndarray:
+        master = np.array(fetched(stored, tensor))
+        if has_corrections:  # With 8-bit state, a master is stored as its distance from its weight.
+            bits = fetched(weight, tensor).astype(np.float32).view(np.int32)
+            master = (bits + master).view(np.float32)
+        return rounding.to_bfloat16(master, rounding.seeded_by(tensor))
+
+    def renewed(path: jax.tree_util.KeyPath, weight: jax.Array, stored: jax.Array) -> jax.Array:
+        if weight.dtype == np.float32:  # An adapter.
+            return weight
+        keys = tuple(entry.key for entry in path)  # pyright: ignore[reportAttributeAccessIssue]
+        return _replaced(weight, tensors[keys], functools.partial(rounded, weight, stored))
+
+    masters = state.corrections if has_corrections else state.master.weights
+    return jax.tree.map_with_path(renewed, params, masters)
+
+
+def _replaced(
+    leaf: jax.Array, tensors: list[Tensor], read: Callable[[Tensor], np.ndarray]
+) -> jax.Array:
+    """Deletes `leaf` before it places its successor, so the device needs no more room."""
+    like = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
+    values = assembled(like, tensors, read)
+    leaf.delete()
+    return placed(values, like)

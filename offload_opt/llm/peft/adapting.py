@@ -2,14 +2,14 @@
 
 import jax
 
-from offload_opt.llm import loading
+from offload_opt.llm.hub import loading
+from offload_opt.llm.hub.stored import Stored
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.aliases import PyTree
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.peft import modules
 from offload_opt.llm.peft.reading import Start
 from offload_opt.llm.settings import Settings
-from offload_opt.llm.stored import Stored
 
 
 def options(settings: Settings, model: Decoder) -> lora.Options:

@@ -6,13 +6,13 @@ import os
 import pathlib
 from typing import TYPE_CHECKING, Self
 
-from offload_opt.llm import repository
 from offload_opt.llm.console import InputError, one_line
 from offload_opt.llm.data import files
 from offload_opt.llm.data.files import Json
+from offload_opt.llm.hub import repository
+from offload_opt.llm.hub.repository import CONFIG
 from offload_opt.llm.models import families
 from offload_opt.llm.models.decoder import Decoder
-from offload_opt.llm.repository import CONFIG
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend

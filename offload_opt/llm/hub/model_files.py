@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from offload_opt import Trainer
-from offload_opt.llm import export, loading, merging, stored
 from offload_opt.llm.console import InputError, say
 from offload_opt.llm.data import files
 from offload_opt.llm.data.encoding import Encoder, Source
 from offload_opt.llm.data.fields import Fields
 from offload_opt.llm.data.messages import read_messages
+from offload_opt.llm.hub import export, loading, stored
+from offload_opt.llm.hub.pretrained import Pretrained
 from offload_opt.llm.models.aliases import PyTree
-from offload_opt.llm.pretrained import Pretrained
 
 Path = str | os.PathLike[str]
 
@@ -131,6 +131,6 @@ class ModelFiles:
         export.prepare(self._source, folder)
         has_masters = any(hasattr(trainer.state, name) for name in ("master", "corrections"))
         if has_masters and params["embed"].dtype == jnp.bfloat16:
-            params = merging.from_masters(self.model, params, trainer.state)
+            params = loading.from_masters(self.model, params, trainer.state)
         with stored.opened(self._source) as weights:
             export.write(self._source, weights, export.Tuned(self.model, params), folder)
