@@ -21,7 +21,7 @@ def itemized(step: Step, need: Need, carried: PyTree, backend: Backend) -> Need:
     placement, temporaries, passed_on, parked = step.placement, need.gradients, 0, 0
     if placement.update_first:
         passed_on = bytes_in(carried, HOST_KIND)
-    elif placement.gradients == "host" and update_waits(step.task.optimizer, step.params):
+    elif placement.gradients == "host" and update_waits(step.task):
         parked = bytes_in(to_host(step.params), HOST_KIND)
     activations = max(temporaries - parked, 0) if placement.activations == "host" else 0
     return dataclasses.replace(

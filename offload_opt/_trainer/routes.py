@@ -1,15 +1,16 @@
 """Fills in what a strategy leaves open: activations, the order of work, and weights that stay."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 import jax
-import optax
 
 from offload_opt import _compat
 from offload_opt._compiler.ir.graph import ancestors
 from offload_opt._compiler.tracing import trace
 from offload_opt._flat import PyTree
+from offload_opt._trainer import extra_args
 from offload_opt._trainer.placement import Placement
 from offload_opt._trainer.step import traced_by_layer
 from offload_opt._trainer.task import AnyMesh, Given, Task
@@ -57,19 +58,17 @@ class Work:
             task.accumulate,
             in_pieces=task.takes_whole_batch or (task.accumulate > 1 and can_be_turned),
             is_native=task.takes_whole_batch,
-            update_waits=rewrites_steps and update_waits(task.optimizer, params),
+            # An update that waits for the next step would no longer have this one's loss.
+            update_waits=rewrites_steps and not task.extra_args and update_waits(task),
             saved_bytes=task.accumulate * traced.saved_bytes,
             sum_bytes=sum(4 * x.size for x in jax.tree.leaves(params)),
         )
 
 
-def update_waits(optimizer: optax.GradientTransformation, params: PyTree) -> bool:
+def update_waits(task: Task) -> bool:
     """Whether one weight's update reads the gradient of every other, as under clipping."""
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
-
-    def updates(grads: PyTree, params: PyTree) -> PyTree:
-        return optimizer.update(grads, optimizer.init(params), params)[0]
-
+    shapes = extra_args.stand_ins(task.params)
+    updates = functools.partial(extra_args.first_updates, task.optimizer, task.extra_args)
     graph = trace.graph_of(jax.make_jaxpr(updates)(shapes, shapes))  # pyright: ignore[reportArgumentType]
     grads = set(graph.inputs[: len(jax.tree.leaves(shapes))])
     largest = max(graph.outputs, key=lambda value: value.size)

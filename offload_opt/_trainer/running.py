@@ -22,7 +22,9 @@ class _UpdateLast:
     def __init__(self, step: Step, params: PyTree, state: PyTree) -> None:
         self.params, self.state = params, state
         # The sum starts afresh in each step, so it is no part of a checkpoint.
-        self._total = step.summing.init(params) if step.placement.summed > 1 else None
+        self._total = None
+        if step.placement.summed > 1:
+            self._total = step.summing.init(step.summands(params, jnp.zeros(())))
         self._earlier = jit(step.earlier, donate_argnums=0, activations=step.placement.activations)
         self._last = step.jitted()
 

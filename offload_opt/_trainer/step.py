@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,11 @@ from offload_opt._optimizer.pending import Pending
 from offload_opt._optimizer.summing import sum_gradients
 from offload_opt._optimizer.transform import OffloadedTransformation
 from offload_opt._state.transfers import abstract_state, to_device
-from offload_opt._trainer import batches, weights
+from offload_opt._trainer import batches, extra_args, weights
 from offload_opt._trainer.batches import Division
 from offload_opt._trainer.layerwise import Layerwise
 from offload_opt._trainer.placement import Placement
-from offload_opt._trainer.task import AnyMesh, Given, Outcome, Task
+from offload_opt._trainer.task import AnyMesh, Given, Leaf, Outcome, Task
 from offload_opt._update_first import Halves
 
 
@@ -35,6 +35,11 @@ class Step:
             raise ValueError(
                 f"This placement sums {placement.summed} parts of a step, which "
                 f"accumulate={task.accumulate} is no multiple of. Plan with the same accumulate."
+            )
+        if placement.update_first and task.extra_args:
+            raise ValueError(
+                "This optimizer reads the loss, so its update cannot wait for the next step. Use a "
+                "placement without update_first."
             )
         self.task, self.mesh = task, mesh
         self.params, self.frozen = jax.tree.map(
@@ -88,18 +93,40 @@ class Step:
         outcome, grads = self._differentiate(params, given)
         return self._with_norm(outcome, grads), grads
 
+    def summands(self, grads: PyTree, loss: Any) -> PyTree:
+        """What is summed over a step's calls. The loss is too, if the optimizer reads it."""
+        return (grads, loss) if self.task.extra_args else grads
+
     def earlier(self, total: PyTree, params: PyTree, given: Given, first: jax.Array) -> PyTree:
         """A summed call before the last."""
         outcome, grads = self._differentiate(params, given)
-        return self.summing.update(grads, total, first=first)[1], outcome
+        _, total = self.summing.update(self.summands(grads, outcome.loss), total, first=first)
+        return total, outcome
 
     def last(self, params: PyTree, state: PyTree, total: PyTree, given: Given) -> PyTree:
         """The last summed call and the update. With no `total`, that is the whole step."""
         outcome, grads = self._differentiate(params, given)
+        loss = outcome.loss
         with jax.named_scope("optimizer"):
             if total is not None:  # The next step's first call discards it, so it is not cleared.
-                grads, _ = self.summing.update(grads, total, last=True)
-            return *self.tx.apply(grads, state, params), total, self._with_norm(outcome, grads)
+                sums, _ = self.summing.update(self.summands(grads, loss), total, last=True)
+                grads, loss = sums if self.task.extra_args else (sums, loss)
+            extra = self._extra_args(loss, grads, given)
+            params, state = self.tx.apply(grads, state, params, **extra)
+            return params, state, total, self._with_norm(outcome, grads)
+
+    def _extra_args(self, summed_loss: Any, grads: PyTree, given: Given) -> dict[str, Any]:
+        if not self.task.extra_args:
+            return {}
+
+        def loss_at(params: PyTree) -> jax.Array:
+            # A line search moves the master weights, and the model reads them rounded.
+            rounded = optax.tree.cast_like(params, self.params)
+            fetched = given._replace(frozen=to_device(given.frozen))
+            return _widened(self.outcome(rounded, fetched).loss)
+
+        mean = _widened(summed_loss) / self.placement.summed
+        return extra_args.keywords(self.task.extra_args, mean, grads, loss_at)
 
     def main(self, params: PyTree, state: PyTree, carried: PyTree, given: Given) -> PyTree:
         """The program that needs the most memory. It takes `arguments`."""
@@ -123,7 +150,8 @@ class Step:
         if self.placement.update_first:
             carried = self._waiting_gradients()
         elif self.placement.summed > 1:
-            carried = abstract_state(self.summing, self.params)
+            loss = Leaf((), jnp.float32, PartitionSpec()).as_a_whole(self.mesh)
+            carried = abstract_state(self.summing, self.summands(self.params, loss))
         batch = jax.tree.map(lambda x: self.division.abstract(x, self.mesh), self.task.batch)
         return self.params, self.state, carried, Given(self.rest, self.frozen, batch)
 
@@ -142,6 +170,11 @@ class Step:
             kind = HOST_KIND if aval.memory_space == _compat.HOST else DEVICE_KIND
             arrays.append(_compat.typed_struct(aval, sharding.with_memory_kind(kind)))
         return jax.tree.structure(waiting).unflatten(arrays)
+
+
+def _widened(loss: jax.Array) -> jax.Array:
+    """An optimizer keeps its last loss in the type of the master weights."""
+    return loss.astype(jnp.promote_types(loss.dtype, jnp.float32))
 
 
 def traced_by_layer(task: Task, params: PyTree, given: Given) -> tuple[PyTree, Layerwise]:

@@ -15,7 +15,7 @@ from offload_opt._flat import PyTree, is_array
 from offload_opt._optimizer.transform import OffloadedTransformation, engine_of, offload
 from offload_opt._state import checks, known
 from offload_opt._state.options import Options
-from offload_opt._trainer import models
+from offload_opt._trainer import extra_args, models
 from offload_opt._trainer.models import Skeleton
 
 AnyMesh = Mesh | AbstractMesh
@@ -103,6 +103,8 @@ class Task:
     """In a whole step."""
     flops_a_token: float | None = None
     """That the model needs."""
+    extra_args: tuple[str, ...] = ()
+    """The keywords that the optimizer's `update` needs."""
 
     def call(self, fn: Callable[..., Any], params: PyTree, given: "Given") -> tuple[Any, Any]:
         """`fn`'s result, given the arguments that the loss takes; and the model that it got."""
@@ -159,6 +161,13 @@ def describe(
         fields["frozen"] = jax.tree.map(Leaf.of, tuple(arrays))
     engine = engine_of(optimizer)
     weights, rest, batch = jax.tree.map(Leaf.of, (weights, rest, tuple(micro_batch)))
+    if not fields.get("is_step"):
+        fields["extra_args"] = needed = extra_args.needed_by(engine.inner, weights)
+        if extra_args.calls_the_loss(needed) and fields.get("accumulate", 1) > 1:
+            raise ValueError(
+                "This optimizer calls the loss again in its update, as a line search does, so it "
+                "needs the whole batch at once. Use accumulate=1."
+            )
     return Task(fn, engine.inner, engine.options, model, weights, rest, batch, **fields)
 
 

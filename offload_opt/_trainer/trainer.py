@@ -42,7 +42,8 @@ class Trainer:
         in NNX its `Param`s. Arrays on a mesh keep their sharding. With `ShapeDtypeStruct`s nothing
         is allocated until `load` or `restore`.
       optimizer: plain optax's. Weights of 16 bits get float32 masters. One that is wrapped in
-        `offload` keeps its own options, such as `state_bits=8`, and gets no masters unasked.
+        `offload` keeps its own options, such as `state_bits=8`, and gets no masters unasked. One
+        that needs the loss, as `reduce_on_plateau` and `lbfgs` do, is given it.
       batch: an example of a whole step's arguments. It may be abstract.
       has_aux: whether the loss returns `(loss, aux)`.
       frozen: weights that are read and not trained, of the same kinds as `params`.

@@ -9,7 +9,7 @@ import pytest
 from offload_opt import STRATEGIES, Placement, Trainer
 from offload_opt._trainer import machine
 from tests.support import runtime
-from tests.support.own_model import BATCHES, START, expected, loss, plain_run, run
+from tests.support.own_model import BATCHES, READING_THE_LOSS, START, expected, loss, plain_run, run
 
 pytestmark = pytest.mark.emulated
 PARTLY = Placement(state="host", weights="host", weights_on_device=START["embed"].nbytes)
@@ -30,6 +30,25 @@ def assert_plain_optaxs(trainer, tolerance=1e-3):
 def test_each_placement(strategy):
     trainer = Trainer(loss, START, runtime.CLIPPED, BATCHES[0], accumulate=4, strategy=strategy)
     assert_plain_optaxs(trainer, 0.1 if trainer.placement.state_bits else 1e-3)
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize(
+    ("name", "strategy", "accumulate"),
+    [
+        ("plateau", "weights", 4),
+        ("polyak", Placement(state="host", summed=2), 2),
+        ("momo", "stream", 1),
+        ("lbfgs", "weights", 1),
+    ],
+    ids=str,
+)
+def test_an_optimizer_that_reads_the_loss(name, strategy, accumulate):
+    optimizer, extra = READING_THE_LOSS[name]
+    trainer = Trainer(loss, START, optimizer, BATCHES[0], accumulate=accumulate, strategy=strategy)
+    (losses, params, _), want = run(trainer), plain_run(loss, START, optimizer, BATCHES, extra)
+    np.testing.assert_allclose(losses, want[0], rtol=1e-3)
+    runtime.assert_moved_alike(params, want[1], START, 1e-3)
 
 
 def test_frozen_and_trained_weights_on_the_hosts_of_two_cards():

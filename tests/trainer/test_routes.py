@@ -48,6 +48,13 @@ def test_a_route_that_fits_is_the_only_one_compiled(strategy, work, route):
             [BOTH, PARKED | {"summed": 2}, FIRST, SUMMED],
             id="RAM for half of the activations",
         ),
+        pytest.param(
+            "host",
+            BIG,
+            Fit(80, 15, 0, 40),
+            [BOTH, PARKED | {"summed": 2}, SUMMED],
+            id="a device for half of the activations",
+        ),
         pytest.param("host", SMALL, Fit(80, 20, 0, 30), [FIRST, BOTH], id="many activations"),
         pytest.param("host", BIG, Fit(80, 5, 0, 1), [BOTH, PARKED], id="a near miss"),
         pytest.param("host", BIG, Fit(80, 20, 0, 9), [BOTH], id="far too large"),

@@ -92,7 +92,8 @@ def test_updating_first_outside_set_mesh_fetches_no_whole_stack_of_activations(d
     ],
 )
 def test_an_update_waits_if_it_reads_every_gradient(optimizer, waits):
-    assert routes.update_waits(optimizer, MODEL.parameters()) == waits
+    task = describe("plan", print, MODEL.parameters(), optimizer, ())
+    assert routes.update_waits(task) == waits
 
 
 def test_the_hosts_need_names_its_activations():
