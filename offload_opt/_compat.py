@@ -58,13 +58,14 @@ def open_jaxpr(jaxpr: Jaxpr) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def jaxprs_being_lowered() -> list[Jaxpr]:
-    """Those around the equation whose lowering rule calls this. JAX passes a rule none of them.
+def outermost_being_lowered() -> Jaxpr:
+    """The program around the equation whose lowering rule calls this. JAX does not pass it.
 
     See `test_changed_updates_are_refused`.
     """
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return [x.f_locals["jaxpr"] for x in frames if x.f_code is _mlir.jaxpr_subcomp.__code__]
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    lowering = [frame for frame in frames if frame.f_code is _mlir.jaxpr_subcomp.__code__]
+    return lowering[-1].f_locals["jaxpr"]
 
 
 def without_constants(

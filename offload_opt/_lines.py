@@ -6,6 +6,7 @@ import functools
 import os
 import pathlib
 import sys
+import traceback
 from collections.abc import Iterable
 
 from jax.extend.source_info_util import SourceInfo
@@ -30,6 +31,12 @@ def users_line(sources: Iterable[SourceInfo]) -> Line | None:
     """The innermost one, from the first of `sources` that has any."""
     frames = [frame for source in sources for frame in _compat.frames(source.traceback)]
     return first_of_users(Line(x.file_name, x.start_line, x.function_name) for x in frames)
+
+
+def caller() -> Line:
+    """The one that is running now."""
+    stack = [Line(x.filename, x.lineno or 0, x.name) for x in reversed(traceback.extract_stack())]
+    return first_of_users(stack) or stack[-1]
 
 
 def first_of_users(frames: Iterable[Line]) -> Line | None:

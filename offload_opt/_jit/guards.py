@@ -9,7 +9,6 @@ from jax.sharding import Sharding
 
 from offload_opt import _backends
 from offload_opt._compat import HOST, Type, open_jaxpr
-from offload_opt._compiler.analysis import sums
 from offload_opt._compiler.ir.graph import Graph, Node, Value
 from offload_opt._compiler.step import whole_step
 from offload_opt._compiler.tracing import control_flow, trace
@@ -25,7 +24,8 @@ def check(
     """`donated` gives the name of an argument that is donated."""
     graph = trace.graph_of(jaxpr)
     origins = {value: at for at, value in enumerate(graph.inputs)}
-    for node, around, found, is_manual in _markers(graph, origins, False):
+    step_checks = set()
+    for node, found, is_manual in _markers(graph, origins, False):
         update = node.as_update()
         for value in itertools.compress(node.inputs, update.ports.inputs):
             if not value.host_typed and value in found and (name := donated(found[value])):
@@ -37,7 +37,9 @@ def check(
         if update.check_shardings and not (is_manual or node.eqn.params["batches"]):
             pairs = zip(update.graph.inputs, node.inputs, strict=True)
             update.check_shardings({x: shardings[found[v]] for x, v in pairs if v in found})
-        sums.require_unchanged(around)
+        step_checks.add(update.check_step)
+    for check_step in filter(None, step_checks):
+        check_step(graph)
 
 
 def warn_of_leaving(
@@ -82,11 +84,11 @@ def _has_a_backward_scan(jaxpr: Jaxpr) -> bool:
 
 def _markers(
     graph: Graph, origins: Origins, is_manual: bool
-) -> Iterator[tuple[Node, Graph, Origins, bool]]:
-    """Each marker, its graph, the origins there, and whether that is in a `shard_map`."""
+) -> Iterator[tuple[Node, Origins, bool]]:
+    """Each marker, the origins in its graph, and whether that is in a `shard_map`."""
     for node in graph.nodes:
         if node.update:
-            yield node, graph, origins, is_manual
+            yield node, origins, is_manual
         elif node.bodies:
             for body, operands in control_flow.bodies_with_operands(node):
                 pairs = zip(body.inputs, operands, strict=True)

@@ -15,7 +15,7 @@ from offload_opt._backends import hints
 from offload_opt._compiler.ir.graph import Value
 from offload_opt._compiler.ir.update import Facts, Sum, Update
 from offload_opt._flat import REAL_NUMBERS, Flat, PyTree
-from offload_opt._optimizer import compact, init_parts, masters, pending, staging, wrappers
+from offload_opt._optimizer import compact, exact, init_parts, masters, pending, staging
 from offload_opt._optimizer.initial import initial_state
 from offload_opt._optimizer.masters import add_update
 from offload_opt._optimizer.staging import Traced
@@ -62,7 +62,7 @@ class Engine:
             return self._optimizer(flat).init(params)
         checks.refuse_pmap()
         if self.options.master_dtype is not None:
-            wrappers.warn_of_later_links()
+            exact.warn_of_later_links()
         capacity.require_host_memory(jax.local_devices()[0])
         return initial_state(self._optimizer(flat), self.options, flat).tree()
 
@@ -170,6 +170,7 @@ class Engine:
             facts=facts,
             sums={} if applying else self._sums(traced, params),
             check_shardings=functools.partial(_check_shardings, pairs, traced.inputs),
+            check_step=exact.check_step if exact.returns_updates(traced.graph) else None,
         )
         return traced, update
 
@@ -177,14 +178,8 @@ class Engine:
         """What the caller of `update` will compute next."""
         given = zip(traced.inputs[_PARAMS].items(), params.arrays, strict=True)
         by_path = {path: value for (path, value), x in given if not hints.is_on_host(x)}
-        master = self.options.master_dtype
-
-        def refusal(param: Value) -> str | None:
-            has_master = master is not None and param.itemsize < master.itemsize
-            return wrappers.CHANGED_UPDATES if has_master else None
-
         return {
-            value: Sum(by_path[path], add_update, refusal(by_path[path]))
+            value: Sum(by_path[path], add_update)
             for path, value in traced.outputs[0].items()
             if path in by_path and by_path[path].shape == value.shape
         }

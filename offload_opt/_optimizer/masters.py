@@ -14,6 +14,7 @@ from offload_opt._compat import Array
 from offload_opt._compiler.tracing.control_flow import is_cache_current
 from offload_opt._flat import Path, PyTree, is_array
 from offload_opt._master import Masters, MasterState
+from offload_opt._optimizer import exact
 from offload_opt._state.codes import rounded, scramble
 
 _PRIME = np.uint32(0x01000193)
@@ -85,7 +86,10 @@ def _catch_up(weight: Array | None, param: Array, update: Array | None) -> Array
     if weight is None or update is None:
         return update
     narrow, wide = weight.astype(param.dtype).astype(weight.dtype), param.astype(weight.dtype)
-    return jnp.where(narrow == wide, 0, narrow - wide)  # An infinity minus itself is NaN.
+    is_there = narrow == wide
+    with jax.named_scope(exact.SCOPE):
+        difference = narrow - wide
+    return jnp.where(is_there, 0, difference)  # An infinity minus itself is NaN.
 
 
 def with_masters(
@@ -129,12 +133,13 @@ def with_masters(
             lambda w, new, p: _reload(w, p) if new is None else new, old, weights, params
         )
         updates, inner_state, weights = advance(inner, grads, state.inner, weights, params, extra)
-        applied = each(
-            lambda w, p, u: p if w is None or u is None else add_update(p, u),
-            weights,
-            params,
-            updates,
-        )
+        with jax.named_scope(exact.SCOPE):
+            applied = each(
+                lambda w, p, u: p if w is None or u is None else add_update(p, u),
+                weights,
+                params,
+                updates,
+            )
         return updates, MasterState(
             inner_state, Masters(weights, _fingerprint(watched(weights), applied))
         )

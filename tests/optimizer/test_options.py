@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -217,6 +218,7 @@ def test_two_optimizers_with_masters_share_parameters(rates, dtype):
     assert float(end[0]) == pytest.approx(1 - 200 * sum(rates), abs=2**-6)
 
 
+@pytest.mark.filterwarnings("ignore:With master_dtype")
 @pytest.mark.parametrize("through_update", [False, True])
 def test_frozen_values_that_are_not_finite_stay(through_update):
     params, tx = jnp.array([np.inf, -np.inf, np.nan, 1], jnp.bfloat16), with_masters(optax.sgd(0.0))
@@ -285,6 +287,82 @@ def test_changed_updates_are_refused(change, bits, jit):
     assert not any(x.is_deleted() for x in jax.tree.leaves(params))
 
 
+def halved(updates):
+    return optax.tree.scale(0.5, updates)
+
+
+def as_vectors(change):
+    def changed(updates):
+        flat, unravel = ravel_pytree(updates)
+        return unravel(change(flat))
+
+    return changed
+
+
+DETOURS = {
+    "a branch": lambda fn: lambda u: jax.lax.cond(u["b"][0] < 9, fn, lambda same: same, u),
+    "a loop": lambda fn: lambda u: jax.lax.fori_loop(0, 2, lambda _, x: fn(x), u),
+    "a checkpoint": jax.checkpoint,
+    "one vector": as_vectors,
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("jit", [jax.jit, offload_opt.jit])
+@pytest.mark.parametrize("detour", DETOURS)
+def test_updates_are_followed_through(detour, jit):
+    tx, params = with_masters(optax.sgd(0.1)), random_tree(dtype=jnp.bfloat16)
+    state = offload_opt.abstract_state(tx, params)
+    jit(stepping_with(DETOURS[detour](lambda same: same), tx)).lower(params, state)
+    with pytest.raises(ValueError, match="exact change"):
+        jit(stepping_with(DETOURS[detour](halved), tx)).lower(params, state)
+
+
+def in_a_branch(tx):
+    widen = optax.stateless(lambda grads, _: cast(grads, jnp.float32))
+    return optax.chain(widen, optax.apply_if_finite(tx, 3))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("jit", [jax.jit, offload_opt.jit])
+@pytest.mark.parametrize("wrap", [offload, in_a_branch])
+def test_changed_updates_are_refused_outside_a_wrapper(wrap, jit):
+    tx, params = wrap(with_masters(optax.sgd(0.1))), random_tree(dtype=jnp.bfloat16)
+    state = tx.init(params)
+    jit(stepping_with(lambda same: same, tx)).lower(params, state)
+    with pytest.raises(ValueError, match="exact change"):
+        jit(stepping_with(halved, tx)).lower(params, state)
+
+
+def test_changed_updates_are_refused_inside_another_offload():
+    tx = offload(optax.chain(with_masters(optax.sgd(0.1)), optax.scale(0.5)))
+    params = random_tree(dtype=jnp.bfloat16)
+    with pytest.raises(ValueError, match="exact change"):
+        tx.apply(params, tx.init(params), params)
+
+
+def test_changed_updates_of_host_weights_are_refused():
+    tx = with_masters(optax.sgd(0.1))
+    params = offload_opt.to_host(random_tree(dtype=jnp.bfloat16), min_size=0)
+
+    def step(params, state):
+        fetched = offload_opt.to_device(params)
+        return optax.apply_updates(fetched, halved(tx.update(fetched, state, params)[0]))
+
+    with pytest.raises(ValueError, match="exact change"):
+        offload_opt.jit(step).lower(params, tx.init(params))
+
+
+@pytest.mark.parametrize("jit", [jax.jit, offload_opt.jit, lambda fn: fn])
+@pytest.mark.parametrize("bits", [None, 8])
+def test_updates_that_leave_their_program_warn_at_the_callers_line(bits, jit):
+    tx, params = with_masters(optax.sgd(0.25), state_bits=bits), jnp.ones(8, jnp.bfloat16)
+    with pytest.warns(UserWarning, match="cannot be checked. Call tx.apply") as caught:
+        updates, _ = jit(tx.update)(params, tx.init(params), params)
+    assert [x.filename for x in caught] == [__file__]
+    assert optax.apply_updates(params, updates).tolist() == [0.75] * 8
+
+
 @pytest.mark.parametrize("jit", [jax.jit, offload_opt.jit])
 def test_updates_may_be_logged_skipped_accumulated_or_also_used_otherwise(jit):
     def if_finite(updates):
@@ -309,6 +387,7 @@ def test_masters_last_in_a_chain_or_on_many_leaves_do_not_warn():
     assert len(state[1].master.weights) == 260
 
 
+@pytest.mark.filterwarnings("ignore:With master_dtype")
 def test_parameters_that_became_wide_warn():
     tx, params = with_masters(optax.sgd(0.1)), random_tree(dtype=jnp.bfloat16)
     with pytest.warns(UserWarning, match="has become float32"):

@@ -63,8 +63,6 @@ class Sum:
 
     parameter: Value
     add: Callable[[Array, Array], Array]
-    refusal: str | None = None
-    """The error for a caller who changes the result first."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,6 +175,8 @@ class Update:
 
     check_shardings: Callable[[Mapping[Value, Sharding | None]], None] | None = None
     """Raises if the inputs' shardings, as far as they are known, do not suit each other."""
+    check_step: Callable[[Graph], None] | None = None
+    """Raises or warns if the whole step does the wrong thing with the results."""
 
     ready: Mapping[Value, float] = _empty()
     """Ranks the inputs by when they will exist. 0, or absent, for those that already do."""

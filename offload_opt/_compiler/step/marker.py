@@ -18,7 +18,7 @@ from offload_opt import _backends, _compat
 from offload_opt._backends import aliases, gate, hints
 from offload_opt._backends.record import Backend
 from offload_opt._compat import DEVICE, HOST, Array, Type
-from offload_opt._compiler.analysis import readiness, sums
+from offload_opt._compiler.analysis import readiness
 from offload_opt._compiler.ir.graph import Graph, Value
 from offload_opt._compiler.ir.update import Ports, Update
 from offload_opt._compiler.passes.emit import emit
@@ -121,9 +121,8 @@ def _weighs_costs(params: Mapping[str, Any]) -> bool:
 
 def _check_callers(update: Update) -> None:
     """Under plain `jax.jit`, only lowering comes late enough to see what the step does next."""
-    if any(found.refusal for found in update.sums.values()):
-        for jaxpr in _compat.jaxprs_being_lowered():
-            sums.require_unchanged(trace.graph_of(jaxpr))
+    if update.check_step:
+        update.check_step(trace.graph_of(_compat.outermost_being_lowered()))
 
 
 def lower_with(primitive: Primitive, expand: Callable[..., Sequence[Array]]) -> None:
