@@ -29,8 +29,17 @@ def test_a_row_of_the_speed_table_is_read_from_the_commands_plan():
     assert re.search(r"h100 +8bit +[\d.]+ GiB +[\d.]+ GiB +[\d,]+ +\d+% +62%", printed)
 
 
+def figures_by_optimizer(table):
+    figures = {}
+    for names, cells in re.findall(r"^\| (`.*?`) \| (.*)", table, re.MULTILINE):
+        figures |= dict.fromkeys(names.split(", "), cells)
+    return figures
+
+
 def test_the_optimizer_table_is_current():
     printed = finish(start("tests/tables/optimizers.py", "adamw", "lamb", "contrib.muon"))
-    rows = {line for line in printed.splitlines() if line.startswith("|")}
-    assert len(rows) == 3
-    assert rows <= set((ROOT / "docs/optimizers.md").read_text().splitlines())
+    current = figures_by_optimizer(printed)
+    assert len(current) == 3
+    assert (
+        current.items() <= figures_by_optimizer((ROOT / "docs/optimizers.md").read_text()).items()
+    )

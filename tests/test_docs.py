@@ -20,7 +20,9 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    # Tunix needs an environment of its own, so `test_tunix.py` runs the guide's last section.
+    text = page.read_text().partition("### Tunix\n")[0]
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 def run_diff(diff, dropped):
@@ -36,8 +38,8 @@ def offloaded_state(names):
 def pages_with_examples():
     for page in PAGES:
         code = "".join(blocks(page, "python"))
-        # `test_tunix.py` and `test_families.py` run the first two, and the next test the third.
-        if code and page.stem not in ("trainers", "models", "finetune"):
+        # `test_families.py` runs the first, and the next test the second.
+        if code and page.stem not in ("models", "finetune"):
             marks = [pytest.mark.compiler("cuda")] if "offload_opt.plan(" in code else []
             yield pytest.param(page, id=page.name, marks=marks)
 

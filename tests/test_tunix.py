@@ -1,4 +1,4 @@
-"""The lines of docs/trainers.md, against the real Tunix. REQUIRE_TUNIX makes its absence fail."""
+"""The lines of docs/guide.md, against the real Tunix. REQUIRE_TUNIX makes its absence fail."""
 
 import contextlib
 import importlib.util
@@ -32,7 +32,7 @@ from tunix.sft.peft_trainer import PeftTrainer, TrainingConfig
 
 # Tunix finds its mesh only in `with mesh:`.
 pytestmark = pytest.mark.filterwarnings("ignore:`with mesh:DeprecationWarning")
-PAGE = (ROOT / "docs/trainers.md").read_text()
+PAGE = (ROOT / "docs/guide.md").read_text().partition("### Tunix\n")[2]
 SUBCLASS, USE = re.findall(r"^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 INNER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.01))
 TX = offload_opt.offload(INNER, min_size=0)

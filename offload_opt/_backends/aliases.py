@@ -67,7 +67,7 @@ def keep_in_one_memory(module: Any, strayed: Sequence[Any]) -> None:
         warnings.warn(
             "Offloaded state is in device memory, where a restore or a trainer put it. This step "
             "needs room for it there, and returns it to the host. To avoid that, move it first: "
-            "state = offload_opt.place(tx, state, params). For a trainer, see docs/trainers.md.",
+            "state = offload_opt.place(tx, state, params). For a trainer, see docs/guide.md.",
             stacklevel=1,
         )
     pairs = [(x, results[x.partner]) for x in arguments if x.partner is not None]

@@ -13,7 +13,7 @@ class Estimate:
     """One strategy on one target. A figure is None where the compiler gave none."""
 
     strategy: str
-    """`"resident"` (no offload), `"stream"`, `"host"`, or another in docs/trainer-reference.md."""
+    """`"resident"` (no offload), `"stream"`, `"host"`, or another in docs/api.md."""
     fits: bool | None
     """None if the compiler failed; `error` then says why."""
     device_peak: int | None = None

@@ -1,11 +1,13 @@
 """Writes docs/optimizers.md: where each of optax's optimizers runs, and what it moves.
 
-Given names, it prints their rows instead.
+Given names, it prints the table for those alone instead.
 """
 
+import collections
 import pathlib
 import sys
 import warnings
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +22,22 @@ _SHAPES = {"w": (1024, 1024), "v": (1024, 1024), "b": (8,)}
 _INTRODUCTION = """\
 # Optimizers
 
-Written by `python -m tests.tables.optimizers`. Figures are bytes a float32 parameter, counted
-from the compiled program for two 1024 x 1024 matrices with default options, not measured. A `cond`
-counts as its dearest branch. Wrappers hold Adam. Transformations with no offloaded state are left
-out: they run on the device and move nothing.
+This table shows what each of optax's optimizers keeps on the host, and what it moves in a step.
+Figures are bytes for each float32 parameter. *Streamed* is the state that comes to the device even
+in host mode, because a norm or a matmul needs it. *Link* is everything that moves between the
+device and the host, in each `mode`.
 
-*Streamed* is the state that comes to the device in host mode, because device work such as a norm
-or a matmul needs it. *Link* is everything that crosses, both ways.
+`python -m tests.tables.optimizers` counts them in the compiled program for two 1024 x 1024
+matrices, with default options. A `cond` counts as its most costly branch, and wrappers hold Adam.
+Transformations with no offloaded state run on the device, and are left out.
 
-| Optimizer | State on the host | Computed on the host | Streamed | Link, `host` | Link, `stream` |
+| Optimizers | State on the host | Computed on the host | Streamed | Link, `host` | Link, `stream` |
 |---|---|---|---|---|---|
 """
 
 
-def row(name: str) -> str:
+def figures(name: str) -> str:
+    """The cells of its row. Empty if it has no offloaded state."""
     shapes = {key: jax.ShapeDtypeStruct(shape, jnp.float32) for key, shape in _SHAPES.items()}
     count = sum(x.size for x in shapes.values())
     params = optimizers.parameters(name, shapes)
@@ -50,16 +54,25 @@ def row(name: str) -> str:
     moved, streamed = (step_traffic(tx, params, "tpu", grads, **extra) for tx in (host, stream))
     work = "nothing" if not moved.host_calls else "part" if moved.streamed else "all work on state"
     sizes = (f"{round(size / count, 1):g}" for size in (moved.streamed, moved.link, streamed.link))
-    return f"| `{name}` | {round(state / count, 1):g} | {work} | {' | '.join(sizes)} |\n"
+    return f"{round(state / count, 1):g} | {work} | {' | '.join(sizes)}"
+
+
+def rows(names: Iterable[str]) -> str:
+    """Optimizers with the same figures share a row."""
+    alike = collections.defaultdict(list)
+    for name in names:
+        if cells := figures(name):
+            alike[cells].append(f"`{name}`")
+    return "".join(f"| {', '.join(group)} | {cells} |\n" for cells, group in alike.items())
 
 
 def main() -> None:
     _compat.avoid_absent_accelerators(cpu_only=True)
     warnings.simplefilter("ignore", DeprecationWarning)
     if names := sys.argv[1:]:
-        print(*map(row, names), sep="")
+        print(rows(names))
         return
-    PAGE.write_text(_INTRODUCTION + "".join(map(row, optimizers.factories())))
+    PAGE.write_text(_INTRODUCTION + rows(optimizers.factories()))
 
 
 if __name__ == "__main__":
