@@ -14,11 +14,11 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import NamedSharding, PartitionSpec
 
 from offload_opt import jit, plan, to_device
-from offload_opt.llm.models import sharding
+from offload_opt.llm.models import cache, sharding
 from offload_opt.llm.models.aliases import PyTree
-from offload_opt.llm.models.cache import Cache
+from offload_opt.llm.models.config import require_count
 from offload_opt.llm.models.decoder import Decoder
-from offload_opt.llm.models.mixers import Places
+from offload_opt.llm.models.mixers import Memories, Places
 
 _PADDING = ~0
 """The token 0, not scored."""
@@ -48,7 +48,7 @@ class _Progress(NamedTuple):
     """The place of the latest token in the answers."""
     answers: Samples
     """With the new tokens alone."""
-    cache: Cache
+    cache: Memories
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +76,10 @@ class Sampler:
     device for the length of a call, which is far faster, and needs room for them all."""
 
     def __post_init__(self) -> None:
-        given = [name for name in ("prompt_tokens", "rows") if getattr(self, name) is not None]
-        for name in ("new_tokens", *given):
-            if type(count := getattr(self, name)) is not int or count < 1:
-                raise ValueError(f"{name} must be a whole number from 1, not {count!r:.40}.")
+        require_count("new_tokens", self.new_tokens)
+        for name in ("prompt_tokens", "rows"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
         if not 0 <= self.temperature < math.inf:
             raise ValueError(f"temperature must be 0 or more, not {self.temperature}.")
         if not 0 < self.top_p <= 1:
@@ -149,28 +149,27 @@ class Sampler:
     def draw(self, params: PyTree, prompts: jax.Array, key: jax.Array) -> Samples:
         """A call on `padded` prompts, as a function to compile or to plan."""
         (rows, length), is_real = prompts.shape, prompts >= 0
-        lengths = is_real.sum(1, keepdims=True)
+        lengths, room = is_real.sum(1, keepdims=True), length + self.new_tokens
 
         def goes_on(done: _Progress) -> jax.Array:
             return (done.last < self.new_tokens - 1) & ~done.answers.ended.all()
 
         def advance(done: _Progress) -> _Progress:
             tokens = done.answers.tokens[:, done.last, None].clip(0)
-            logits, cache = self.model.decode(
-                params, tokens, Places(lengths + done.last), done.cache
-            )
+            places = Places(lengths + done.last)
+            logits, kept = cache.decode(self.model, params, tokens, places, room, done.cache)
             answers = self._with_a_token(done.answers, done.last + 1, logits, key)
-            return _Progress(done.last + 1, answers, cache)
+            return _Progress(done.last + 1, answers, kept)
 
         # The padding is a record of its own, which the prompt does not see.
-        places, room = Places.of(prompts, is_real), length + self.new_tokens
-        logits, cache = self.model.prefill(params, prompts.clip(0), places, room)
+        places = Places.of(prompts, is_real)
+        logits, kept = cache.prefill(self.model, params, prompts.clip(0), places, room)
         blank = Samples(
             jnp.full((rows, self.new_tokens), _PADDING, jnp.int32),
             jnp.zeros((rows, self.new_tokens), jnp.float32),
             jnp.zeros(rows, bool),
         )
-        first = _Progress(jnp.int32(0), self._with_a_token(blank, 0, logits, key), cache)
+        first = _Progress(jnp.int32(0), self._with_a_token(blank, 0, logits, key), kept)
         answers = jax.lax.while_loop(goes_on, advance, first).answers
         # A plan cannot know when the answers end, so it is told the length of the longest loop.
         answers = cast(Samples, set_xla_metadata(answers, turns=self.new_tokens - 1))

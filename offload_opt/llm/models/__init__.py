@@ -1,6 +1,6 @@
 """The one decoder that `finetune` and the recipes train, `plan` compiles and the benchmarks time.
 
-Start at `decoder`. `config` says what a model is, and `presets` and `families` fill that in.
-`layer`, `mixers` and `experts` say what a layer computes. `execution` says how it is run, and
-`stack` and `head` follow that to take a big step in pieces. The losses are in `llm.objectives`.
+What a model computes reads in this order: `decoder`, `layer`, and then `mixers` or `experts`.
+`config` has its sizes, which `presets` and `families` fill in. How it is run, in pieces that fit a
+device, is in `execution`. The losses are in `llm.objectives`.
 """

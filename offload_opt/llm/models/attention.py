@@ -1,6 +1,8 @@
 """Causal attention, by cuDNN or in plain JAX. Neither needs memory for all pairs of tokens."""
 
 import functools
+import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +11,10 @@ from jax.typing import DTypeLike
 
 from offload_opt.llm.models import blocked_attention, sharding
 from offload_opt.llm.models.attention_kernels import Cudnn, Plain, StandIn
-from offload_opt.llm.models.blocked_attention import Blocks
 from offload_opt.llm.models.config import Config
 from offload_opt.llm.models.execution import Execution
 
-_PLAIN_BLOCK, _FUSED_BLOCK, _WIDE = 1024, 2048, (8, 2)
-_FUSED_MULTIPLE = 64
-"""cuDNN refuses a mask for an odd length, and works on tiles of this many tokens."""
+_KERNELS = {"plain": Plain, "cudnn": Cudnn, "stand-in": StandIn}
 _WIDEST_HEAD = 256
 _TOLERANCE = 0.02
 """Of a head's norm. Rounding to bfloat16 gives about a quarter of it."""
@@ -38,24 +37,29 @@ def attend(
     """
     length = q.shape[1]
     window = window if window and window < length else None
-    if execution.attention != "plain" and q.shape[-1] <= _WIDEST_HEAD:
-        kernel = Cudnn() if execution.attention == "cudnn" else StandIn()
-        blocks = Blocks(kernel, execution.attention_block or _FUSED_BLOCK, _FUSED_MULTIPLE, _WIDE)
+    kind = _KERNELS[execution.attention] if q.shape[-1] <= _WIDEST_HEAD else Plain
+    kernel = kind(execution.attention_block or kind.block)
 
-        def on_own_rows(rows: tuple, sinks: jax.Array | None) -> jax.Array:
-            q, k, v, reach = rows
-            return blocked_attention.attend(blocks, q, k, v, window, reach, sinks)
+    def in_blocks(rows: tuple, sinks: jax.Array | None) -> jax.Array:
+        q, k, v, reach = rows
+        return blocked_attention.attend(kernel, q, k, v, window, reach, sinks)
 
-        return sharding.on_each_device(on_own_rows, (q, k, v, reach), sinks)
-    blocks = Blocks(Plain(), execution.attention_block or _PLAIN_BLOCK)
-    if length > blocks.most or sinks is not None:
-        return blocked_attention.attend(blocks, q, k, v, window, reach, sinks)
+    if kind is not Plain:  # XLA cannot divide a fused kernel among the devices.
+        return sharding.on_each_device(in_blocks, (q, k, v, reach), sinks)
+    if length > kernel.block or sinks is not None:
+        return in_blocks((q, k, v, reach), sinks)
     mask = None
     if reach is not None:
         distances = jnp.arange(length)[:, None] - jnp.arange(length)
         mask = distances <= reach[:, None, :, None]
     sizes = (window - 1, 0) if window else None
     return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, local_window_size=sizes)
+
+
+def capability_of(device: Any) -> tuple[int, int]:
+    """An NVIDIA card's compute capability, major and minor. Any other device has (0, 0)."""
+    found = re.match(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
+    return (int(found[1]), int(found[2])) if found else (0, 0)
 
 
 def can_be_fused(config: Config, dtype: DTypeLike, capability: int) -> bool:
@@ -66,11 +70,10 @@ def can_be_fused(config: Config, dtype: DTypeLike, capability: int) -> bool:
 
 def fused_kernel_agrees(config: Config, length: int, dtype: DTypeLike) -> bool:
     """Whether this machine has cuDNN's kernel, and it gives plain attention's numbers."""
-    device = jax.local_devices()[0]
-    capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    if not (capability.isdecimal() and can_be_fused(config, dtype, int(capability))):
+    major, _ = capability_of(jax.local_devices()[0])
+    if not can_be_fused(config, dtype, major):
         return False
-    length = min(length, 2 * max(_WIDE) * _FUSED_BLOCK)  # That has pairs of blocks of every kind.
+    length = min(length, 2 * max(Cudnn.wide) * Cudnn.block)  # That has every kind of pair.
     try:
         with jax.set_mesh(None):
             return _largest_error(config, length) < _TOLERANCE

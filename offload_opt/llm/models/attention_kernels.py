@@ -37,7 +37,17 @@ class Softmax(NamedTuple):
     """The log of each query's sum over its keys, in float32, shaped (rows, heads, tokens)."""
 
 
+@dataclasses.dataclass(frozen=True)
 class Kernel(abc.ABC):
+    """Its fields say how a row is cut for it."""
+
+    block: int = 1024
+    """The most tokens in a block."""
+    multiple: int = 1
+    """A block's tokens are a multiple of this."""
+    wide: tuple[int, ...] = ()
+    """Blocks along each side of a wide pair, for each size of those, from the largest."""
+
     @abc.abstractmethod
     def forward(self, pair: Pair) -> Softmax: ...
 
@@ -46,7 +56,6 @@ class Kernel(abc.ABC):
         """This pair's part of the gradients. `whole` is over all the keys of the row."""
 
 
-@dataclasses.dataclass(frozen=True)
 class Plain(Kernel):
     """In the einsums, `b` is a row, `k` a key's head, `g` one of the query heads that share it, `q`
     a query, `s` a key, and `d` a head's width."""
@@ -102,6 +111,11 @@ class Cudnn(Kernel):
     `attention.fused_kernel_agrees` checks them before a run relies on them.
     """
 
+    block: int = 2048
+    multiple: int = 64
+    """cuDNN refuses a mask for an odd length, and works on tiles of this many tokens."""
+    wide: tuple[int, ...] = (8, 2)
+
     def forward(self, pair: Pair) -> Softmax:
         return Softmax(*self._call("fwd", pair, is_training=True))
 
@@ -135,8 +149,7 @@ def _bias(mask: jax.Array, q: jax.Array) -> jax.Array:
     return jnp.where(mask[:, None], 0, _UNSEEN).astype(q.dtype)
 
 
-@dataclasses.dataclass(frozen=True)
-class StandIn(Kernel):
+class StandIn(Cudnn):
     """Has the operands, results and workspace of `Cudnn`, which a plan cannot compile with no card.
 
     It is for plans, and cannot run. `test_the_stand_in_has_cudnns_memory` compares the two.
@@ -145,7 +158,7 @@ class StandIn(Kernel):
     def forward(self, pair: Pair) -> Softmax:
         rows, tokens, heads, _ = pair.q.shape
         log_totals = jax.ShapeDtypeStruct((rows, heads, tokens), jnp.float32)
-        return Softmax(*self._call(pair, [], [pair.q, log_totals], matmuls=2, workspace=0))
+        return Softmax(*self._like(pair, [], [pair.q, log_totals], matmuls=2, workspace=0))
 
     def backward(self, pair: Pair, whole: Softmax, gradient: jax.Array) -> Gradients:
         # As cuDNN 9.25 asks for on an RTX 4090. Where heads share their keys and values, it also
@@ -153,10 +166,10 @@ class StandIn(Kernel):
         shares_keys = pair.k.shape[2] < pair.q.shape[2]
         workspace = (8 + 4 * shares_keys) * pair.q.size + 4 * whole.log_totals.size + 128
         results = [pair.q, pair.k, pair.v]
-        return tuple(self._call(pair, [*whole, gradient], results, 5, workspace))
+        return tuple(self._like(pair, [*whole, gradient], results, 5, workspace))
 
     @staticmethod
-    def _call(
+    def _like(
         pair: Pair, others: list[jax.Array], results: list[Any], matmuls: int, workspace: int
     ) -> Any:
         operands = [pair.q, pair.k, pair.v, *others]

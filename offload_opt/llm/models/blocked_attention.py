@@ -30,19 +30,6 @@ _Carry = TypeVar("_Carry")
 _NEARLY_ALL = 3 / 4
 
 
-@dataclasses.dataclass(frozen=True)
-class Blocks:
-    """How a row is cut."""
-
-    kernel: Kernel
-    most: int
-    """Tokens in a block."""
-    multiple: int = 1
-    """A block's tokens are a multiple of this."""
-    wide: tuple[int, ...] = ()
-    """Blocks along each side of a wide pair, for each size of those, from the largest."""
-
-
 class _Row(NamedTuple):
     q: jax.Array
     k: jax.Array
@@ -52,7 +39,7 @@ class _Row(NamedTuple):
 
 
 def attend(
-    blocks: Blocks,
+    kernel: Kernel,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -62,14 +49,13 @@ def attend(
 ) -> jax.Array:
     """The arguments are those of `attention.attend`."""
     length = q.shape[1]
-    count = math.ceil(length / blocks.most)
-    size = blocks.multiple * math.ceil(length / count / blocks.multiple)
+    count = math.ceil(length / kernel.block)
+    size = kernel.multiple * math.ceil(length / count / kernel.multiple)
     # The padding comes after every real token, so none of them sees it.
     padding = ((0, 0), (0, count * size - length), (0, 0), (0, 0))
     q, k, v = (jnp.pad(x, padding) for x in (q, k, v))
     reach = None if reach is None else jnp.pad(reach, padding[:2])
-    grid = _Grid(blocks.kernel, count, size, blocks.wide, window)
-    return _attend(grid, _Row(q, k, v, reach, sinks))[:, :length]
+    return _attend(_Grid(kernel, count, size, window), _Row(q, k, v, reach, sinks))[:, :length]
 
 
 class _Span(NamedTuple):
@@ -95,7 +81,6 @@ class _Grid:
     kernel: Kernel
     count: int
     size: int
-    wide: tuple[int, ...]
     window: int | None
 
     def pair(self, row: _Row, queries: _Span, keys: _Span) -> Pair:
@@ -126,16 +111,17 @@ class _Grid:
     ) -> _Carry:
         """Runs `turn(carry, queries, keys)` wherever some query sees some key."""
         numbers = np.arange(self.count)
+        # From the last key of one block to the first query of another.
         gaps = (numbers[:, None] - numbers - 1) * self.size + 1
-        """From the last key of one block to the first query of another."""
+        # The pairs of a row that is one record.
         usual = (gaps > 0) & (gaps < (self.window or self.count * self.size))
-        """The pairs of a row that is one record."""
         needed = usual
         if row.reach is not None:  # No query looks further back than the first of its block.
             needed = usual & (gaps <= row.reach[:, :: self.size].max(0)[:, None])
         zero = _zero_after(row.q)
-        for side in (*self.wide, 1):
-            (usual_pairs, usual), (pairs, needed) = _squares(usual, side), _squares(needed, side)
+        for side in (*self.kernel.wide, 1):
+            usual_pairs, usual = _squares(usual, side)
+            pairs, needed = _squares(needed, side)
             carry = _visit(turn, zero, carry, pairs, usual_pairs.sum(), side * self.size)
         return carry
 

@@ -1,132 +1,79 @@
-"""The KV cache: the layers, run so that each keeps what later tokens need of earlier ones.
+"""The KV cache: a decoder, run so that each layer keeps what later tokens need of earlier ones.
 
 Prompts are padded in front, so every row writes its next token to the same slot. The cache rides in
 the carry of the layers' scan, where XLA updates it in place.
 """
 
 import collections
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from offload_opt.llm.models import stack
 from offload_opt.llm.models.aliases import PyTree, Weights
-from offload_opt.llm.models.execution import Execution
-from offload_opt.llm.models.layer import Kind, Layer, with_one_of
-from offload_opt.llm.models.mixers import Memory, Mixer, Places, Projected, Shared
-from offload_opt.llm.models.stack import Stream
-
-_Memories = tuple[Memory, ...]
-_Carry = tuple[Stream, _Memories]
+from offload_opt.llm.models.decoder import Decoder
+from offload_opt.llm.models.layer import Layer, Stream
+from offload_opt.llm.models.mixers import Memories, Memory, Mixer, Places
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Cache:
-    memories: _Memories
-    """One for each kind of mixer, in the order of their first layers."""
-    room: int = dataclasses.field(metadata={"static": True})
-    """The most tokens in a row."""
+def prefill(
+    model: Decoder, params: PyTree, tokens: jax.Array, places: Places, room: int
+) -> tuple[jax.Array, Memories]:
+    """The logits after each row's last token, and a cache for rows of up to `room` tokens."""
+    model = model.run_with(fp8=False)  # `decode` has none either.
+    length = room - 1  # No layer reads a row's last token.
+    start, places = model.embed(params, tokens, places)
+    uncut = model.run_with(piece_tokens=None).stacked(length)  # `remember` needs whole rows.
 
+    def remembered(mixer: Mixer, inputs: tuple[Stream, Places], weights: Weights) -> PyTree:
+        stream, places = inputs
+        own = stack.corners(mixer.shapes(model), weights)
+        projected, _ = uncut.project(mixer, stream, places, own)
+        return mixer.remember(model, projected, places, own, room)
 
-def fill(
-    layers: Sequence[Layer],
-    execution: Execution,
-    x: jax.Array,
-    places: Places,
-    weights: Weights | list[Weights],
-    room: int,
-) -> tuple[jax.Array, Cache]:
-    """`stack.run` on the prompts, and a cache of them for rows of up to `room` tokens."""
-    execution = dataclasses.replace(execution, fp8=False)  # `extend` has none either.
-    stacked, start = Layer.any_of(layers), Stream.into(layers, x)
+    def body(layer: Layer, stream: Stream, weights: Weights) -> tuple[Stream, None]:
+        memories, inputs = stream.memories, stream._replace(memories=None)
+        assert memories is not None
 
-    def remembered(
-        mixer: Mixer, inputs: tuple[Stream, Places], weights: Weights
-    ) -> tuple[jax.Array, ...]:
-        own = stacked.corners(mixer, weights)
-        projected, _ = _projected(stacked, mixer, *inputs, own)
-        return mixer.remember(stacked.config, projected, inputs[1], own, room)
-
-    def blank(mixer: Mixer, count: int) -> Memory:
-        like = {name: jax.ShapeDtypeStruct(s, x.dtype) for name, s in stacked.shapes().items()}
-        arrays = jax.eval_shape(functools.partial(remembered, mixer), (start, places), like)
-        stacks = tuple(jnp.zeros((count, *each.shape), each.dtype) for each in arrays)
-        return Memory(stacks, layer=jnp.int32(0), length=jnp.int32(0))
-
-    def body(layer: Layer, carry: _Carry, own: stack.Own) -> tuple[_Carry, None]:
-        (stream, memories), (kind, weights) = carry, own
-
-        def write(mixer: Mixer, memory: Memory) -> tuple[None, Memory]:
-            remember = stack.in_pieces(execution, x, functools.partial(remembered, mixer))
-            return None, memory.written(remember((stream, places), weights))
+        def written(mixer: Mixer) -> Memories:
+            remember = model.execution.by_rows(functools.partial(remembered, mixer), stream.x)
+            memory = memories[mixer].written(remember((inputs, places), weights))
+            return memories | {mixer: memory.for_the_next_layer()}
 
         # Keys and values are projected twice, so that prompts can take training's own path.
-        _, memories = _with_its_memory(stacked, layer, kind, memories, write)
-        stream, _ = stack.one_layer(layer, execution, stack.Tokens(places), stream, own)
-        return (stream, memories), None
+        filled = layer.mixer.switch(written)
+        return layer.apply(inputs, places, weights)[0]._replace(memories=filled), None
 
-    counts = collections.Counter(layer.mixers[0] for layer in layers)
-    empty = tuple(blank(*pair) for pair in counts.items())
-    (stream, memories), _ = stack.over_layers(layers, body, (start, empty), weights)
-    return stream.x, Cache(_advanced(memories, x.shape[1]), room)
-
-
-def extend(
-    layers: Sequence[Layer],
-    x: jax.Array,
-    places: Places,
-    weights: Weights | list[Weights],
-    cache: Cache,
-) -> tuple[jax.Array, Cache]:
-    """`fill` for one more token in each row."""
-    stacked, start = Layer.any_of(layers), Stream.into(layers, x)
-
-    def body(layer: Layer, carry: _Carry, own: stack.Own) -> tuple[_Carry, None]:
-        (stream, memories), (kind, weights) = carry, own
-
-        def step(mixer: Mixer, memory: Memory) -> tuple[tuple[jax.Array, Shared], Memory]:
-            own = layer.corners(mixer, weights)
-            projected, shared = _projected(layer, mixer, stream, places, own)
-            mixed, memory = mixer.step(layer.config, projected, places, own, memory)
-            return (stack.widened(mixed, weights), shared), memory
-
-        (mixed, shared), memories = _with_its_memory(stacked, layer, kind, memories, step)
-        x, routed = layer.after((stream.x, mixed, places), kind, weights)
-        if routed is not None:
-            x = layer.finish(x, layer.with_experts(routed, None, kind, weights)[0], weights)
-        return (Stream(x, shared), memories), None
-
-    (stream, memories), _ = stack.over_layers(layers, body, (start, cache.memories), weights)
-    return stream.x, Cache(_advanced(memories, 1), cache.room)
+    empty, shapes = Memories(), uncut.shapes()
+    like = {name: jax.ShapeDtypeStruct(shape, start.x.dtype) for name, shape in shapes.items()}
+    counts = collections.Counter(layer.mixer.only for layer in model.each_layer(length))
+    for mixer, count in counts.items():
+        arrays = jax.eval_shape(functools.partial(remembered, mixer), (start, places), like)
+        stacks = tuple(jnp.zeros((count, *x.shape), x.dtype) for x in arrays)
+        empty[mixer] = Memory(stacks, layer=jnp.int32(0), length=jnp.int32(0))
+    end, _ = model.over_layers(body, start._replace(memories=empty), params, length)
+    return _results(model, params, end)
 
 
-def _projected(
-    layer: Layer, mixer: Mixer, stream: Stream, places: Places, weights: Weights
-) -> tuple[Projected, Shared]:
-    return mixer.exchange(layer.before(mixer, (stream.x, places), weights), stream.shared)
+def decode(
+    model: Decoder, params: PyTree, tokens: jax.Array, places: Places, room: int, cache: Memories
+) -> tuple[jax.Array, Memories]:
+    """`prefill` for one more token in each row, after those that are in the cache."""
+    model = model.run_with(fp8=False, remat=False)
+    start, places = model.embed(params, tokens, places)
+
+    def body(layer: Layer, stream: Stream, weights: Weights) -> tuple[Stream, PyTree]:
+        return layer.apply(stream, places, weights)
+
+    end, _ = model.over_layers(body, start._replace(memories=cache), params, room - 1)
+    return _results(model, params, end)
 
 
-def _with_its_memory(
-    stacked: Layer,
-    layer: Layer,
-    kind: Kind,
-    memories: _Memories,
-    fn: Callable[[Mixer, Memory], tuple[PyTree, Memory]],
-) -> tuple[PyTree, _Memories]:
-    """Runs `fn` for this layer's mixer, and passes the turn to the next layer of that kind."""
-
-    def branch(mixer: Mixer) -> tuple[PyTree, _Memories]:
-        at = stacked.mixers.index(mixer)
-        result, memory = fn(mixer, memories[at])
-        memory = memory._replace(layer=memory.layer + 1)
-        return result, (*memories[:at], memory, *memories[at + 1 :])
-
-    return with_one_of(layer.mixers, kind.mixer, branch)
-
-
-def _advanced(memories: _Memories, tokens: int) -> _Memories:
-    return tuple(Memory(x.stacks, jnp.int32(0), x.length + tokens) for x in memories)
+def _results(model: Decoder, params: PyTree, end: Stream) -> tuple[jax.Array, Memories]:
+    """The last logits, and the cache with the turn back at the first layer of each kind."""
+    assert end.memories is not None
+    cache = Memories()
+    for mixer, memory in end.memories.items():
+        cache[mixer] = Memory(memory.stacks, jnp.int32(0), memory.length + end.x.shape[1])
+    return model.logits_from(params, end.x[:, -1]), cache

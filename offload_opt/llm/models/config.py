@@ -19,6 +19,14 @@ Norm = Literal["rms", "offset", "layer", "bare"]
 and a bare one is a layer norm with neither."""
 
 
+def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    """`value`, if it is a whole number in that range."""
+    if type(value) is not int or value < least or (most is not None and value > most):
+        allowed = f"from {least}" if most is None else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be a whole number {allowed}, not {value!r:.40}.")
+    return value
+
+
 @dataclasses.dataclass(frozen=True)
 class Clamped:
     """The activation of gpt-oss's experts."""
@@ -90,13 +98,9 @@ class Config:
 
     def __post_init__(self) -> None:
         for name, limit in LIMITS.items():
-            value, least = getattr(self, name), int(name != "positions")
-            if type(value) is not int or not least <= value <= limit:
-                raise ValueError(
-                    f"{name} must be a whole number from {least} to {limit:,}, not {value!r:.40}."
-                )
-        if self.window is not None and (type(self.window) is not int or self.window < 1):
-            raise ValueError(f"window must be a whole number from 1, not {self.window!r:.40}.")
+            require_count(name, getattr(self, name), 0 if name == "positions" else 1, limit)
+        if self.window is not None:
+            require_count("window", self.window)
         if (self.head_width is None and self.width % self.heads) or self.heads % self.kv_heads:
             raise ValueError("heads must divide width, and kv_heads must divide heads.")
         rotated, listed = int(self.head * self.rotation.share), len(self.rotation.slowdowns)

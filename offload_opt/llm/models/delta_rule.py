@@ -44,16 +44,6 @@ class _Chunk(NamedTuple):
     decay: jax.Array
 
 
-def attend(inputs: Inputs, positions: jax.Array) -> jax.Array:
-    """Shaped like the values. `positions` counts each token from the start of its record."""
-    return _in_spans(inputs, positions)[0]
-
-
-def last_state(inputs: Inputs, positions: jax.Array) -> jax.Array:
-    """After each row's last token. Float32, shaped (rows, heads, key width, value width)."""
-    return _in_spans(inputs, positions)[1]
-
-
 def step(inputs: Inputs, state: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The result for one more token in each row, and the state after it."""
     by_head = Inputs(*(x.reshape(len(x), x.shape[2], 1, -1) for x in inputs))
@@ -63,7 +53,12 @@ def step(inputs: Inputs, state: jax.Array) -> tuple[jax.Array, jax.Array]:
     return (query @ state).swapaxes(1, 2).astype(inputs.values.dtype), state
 
 
-def _in_spans(inputs: Inputs, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+def attend(inputs: Inputs, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The results, shaped like the values, and the state after each row's last token.
+
+    The state is float32, shaped (rows, heads, key width, value width). `positions` counts each
+    token from the start of its record.
+    """
     rows, length, heads, width = inputs.values.shape
     size = min(CHUNK, 2 ** (length - 1).bit_length())
     spans = math.ceil(length / (SPAN * size))
@@ -142,8 +137,8 @@ def _inverse_of_one_plus(lower: jax.Array) -> jax.Array:
 
 
 @_inverse_of_one_plus.defjvp
-def _slope_of_the_inverse(
-    given: tuple[jax.Array], slopes: tuple[jax.Array]
+def _tangent_of_the_inverse(
+    given: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     inverse = _inverse_of_one_plus(*given)
-    return inverse, -_exactly(_exactly(inverse, slopes[0]), inverse)
+    return inverse, -_exactly(_exactly(inverse, tangents[0]), inverse)

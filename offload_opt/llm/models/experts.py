@@ -19,7 +19,7 @@ from offload_opt.llm.models.tensors import Tensor, Within
 MATRICES = {"experts_gate": "gate_proj", "experts_up": "up_proj", "experts_down": "down_proj"}
 SCALES = "experts_gain"
 """A layer may have this weight, which multiplies the share of each expert."""
-_BIASES = {f"{name}_bias": module for name, module in MATRICES.items()}
+_BIASES = [f"{name}_bias" for name in MATRICES]
 
 
 class Routed(NamedTuple):
@@ -38,8 +38,7 @@ class Tally(NamedTuple):
 
 
 def shapes(config: Config) -> Shapes:
-    if config.experts is None:
-        return {}
+    assert config.experts is not None
     count, hidden, width = config.experts.count, config.experts.hidden, config.width
     found: Shapes = {"router": (width, count)}
     found |= {"experts_gate": (count, width, hidden), "experts_up": (count, width, hidden)}
@@ -50,8 +49,7 @@ def shapes(config: Config) -> Shapes:
 
 
 def tensors(config: Config) -> Iterator[Tensor]:
-    if config.experts is None:
-        return
+    assert config.experts is not None
     scorers = parts.dense_tensors(
         router=config.experts.modules[0], shared_router="mlp.shared_expert_gate"
     )
@@ -64,7 +62,8 @@ def tensors(config: Config) -> Iterator[Tensor]:
 
 def _of_each_expert(experts: Experts, name: str, shape: Shape) -> Iterator[Tensor]:
     """A checkpoint may hold all experts in one tensor, and there join their gates to their ups."""
-    module, own, is_bias = experts.modules[1], (MATRICES | _BIASES)[name], name in _BIASES
+    module, is_bias = experts.modules[1], name.endswith("_bias")
+    own = MATRICES[name.removesuffix("_bias")]
     *inputs, outputs = shape
     joined, columns = own, slice(None)
     if own != "down_proj":
@@ -72,7 +71,7 @@ def _of_each_expert(experts: Experts, name: str, shape: Shape) -> Iterator[Tenso
         halves = slice(start * outputs, (start + 1) * outputs)
         joined, outputs = "gate_up_proj", 2 * outputs
         columns = slice(start, None, 2) if experts.interleaved else halves
-    if experts.interleaved:
+    if experts.interleaved:  # Such a checkpoint also has the outputs last, as we do.
         whole, part = (*inputs, outputs), (*[slice(None)] * len(inputs), columns)
     else:
         whole, part = (outputs, *inputs), (columns,)
@@ -108,7 +107,7 @@ def apply(
         shares /= shares.sum(-1, keepdims=True)
     if SCALES in weights:
         shares *= weights[SCALES].astype(jnp.float32)[chosen]
-    own = {name: weights[name] for name in MATRICES | _BIASES if name in weights}
+    own = {name: weights[name] for name in (*MATRICES, *_BIASES) if name in weights}
     for name in MATRICES:
         if name + DOWN in weights:
             own[name + DOWN], own[name + UP] = parts.factors(weights, name, routed.inputs.dtype)

@@ -1,28 +1,21 @@
-"""One layer of a decoder: a mixer, and then an MLP, experts or both.
+"""One layer of a decoder: a mixer, and then an MLP, experts or both."""
 
-Layers of different kinds share one stack, and so one `scan`, whose savings then hold. Each leaf of
-that stack is as large as the largest weight of its name. A kind reads its own corner of it, and the
-rest is zero and has no gradient.
-"""
-
+import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Self, TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from offload_opt.llm.models import experts, layer_embeddings, parts
+from offload_opt.llm.models import experts, layer_embeddings, parts, sharding, stack
 from offload_opt.llm.models.aliases import PyTree, Shapes, Weights
 from offload_opt.llm.models.config import Config
+from offload_opt.llm.models.execution import Execution
 from offload_opt.llm.models.experts import Routed, Tally
-from offload_opt.llm.models.feed_forward import FeedForward, Mixture
-from offload_opt.llm.models.mixers import Mixer, Places, Projected
-from offload_opt.llm.models.parts import DOWN, SEEDS, UP
+from offload_opt.llm.models.mixers import Memories, Mixer, Places, Projected, Shared
 from offload_opt.llm.models.tensors import Tensor
 
-_Part = TypeVar("_Part", Mixer, FeedForward)
 _NORMS = {"attention_": "input_layernorm", "mlp_": "post_attention_layernorm"}
 _WITH_OUTPUT_NORMS = {
     "attention_": "input_layernorm",
@@ -32,141 +25,211 @@ _WITH_OUTPUT_NORMS = {
 }
 
 
-class Kind(NamedTuple):
-    """The numbers of a layer's parts among those that it may have. None if there is no choice."""
+class Stream(NamedTuple):
+    """What goes from each layer to the next."""
 
-    mixer: jax.Array | None = None
-    feed_forward: jax.Array | None = None
+    x: jax.Array
+    shared: Shared
+    memories: Memories | None = None
+    """The KV cache, if `x` is one more token in each row."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
     config: Config
-    mixers: tuple[Mixer, ...]
-    """The kinds that it may have."""
-    feed_forwards: tuple[FeedForward, ...]
-    """Likewise. At most one has experts."""
+    execution: Execution
+    mixer: stack.Choice[Mixer]
+    feed_forward: stack.Choice["FeedForward"]
+    """At most one of its kinds has experts."""
 
-    @classmethod
-    def any_of(cls, layers: Sequence[Self]) -> Self:
-        """The layer that can be any of these, which each have one kind."""
-        mixers = dict.fromkeys(layer.mixers[0] for layer in layers)
-        feed_forwards = dict.fromkeys(layer.feed_forwards[0] for layer in layers)
-        return cls(layers[0].config, tuple(mixers), tuple(feed_forwards))
+    def apply(
+        self, stream: Stream, places: Places, weights: Weights, counted: jax.Array | None = None
+    ) -> tuple[Stream, Tally | None]:
+        """The tally has the experts that the `counted` tokens went to."""
 
-    def kinds(self, layers: Sequence[Self]) -> Kind:
-        """Those of the layers that this one is any of, stacked."""
+        def in_pieces(stream: Stream, weights: Weights) -> PyTree:
+            return self.execution.by_rows(self._on_rows, stream.x)((stream, places), weights)
 
-        def numbers(options: tuple[_Part, ...], chosen: list[_Part]) -> jax.Array | None:
-            return jnp.array(list(map(options.index, chosen))) if len(options) > 1 else None
+        run = self.execution.rounding(in_pieces, self.dense_names())
+        *results, memories = run(stream, weights)
+        x, routed, shared = jax.tree.map(sharding.by_row, results)
+        if self._mixture is None:
+            return Stream(x, shared, memories), None
 
-        return Kind(
-            numbers(self.mixers, [layer.mixers[0] for layer in layers]),
-            numbers(self.feed_forwards, [layer.feed_forwards[0] for layer in layers]),
+        # Experts take the whole step at once: a piece would give each of them too few tokens.
+        run = self.execution.rematerialized(functools.partial(self._experts, counted))
+        added, tally = run(routed, weights)
+        return Stream(self._mixture.finish(self.config, x, added, weights), shared, memories), tally
+
+    def _on_rows(self, inputs: tuple[Stream, Places], weights: Weights) -> PyTree:
+        """All that comes before any experts."""
+        stream, places = inputs
+        mixed, shared, memories = self.mixer.switch(
+            lambda mixer: self._mix(mixer, stream, places, weights)
         )
+        # Cutting this stage adds no arithmetic, since nothing reads what it would recompute.
+        after_mixing = self.execution.along_rows(self._after_mixing, stream.x)
+        x, routed = after_mixing((stream.x, mixed, places), weights)
+        return x, routed, shared, memories
 
-    @property
-    def _norms(self) -> dict[str, str]:
-        return _WITH_OUTPUT_NORMS if self.config.output_norms else _NORMS
+    def project(
+        self, mixer: Mixer, stream: Stream, places: Places, weights: Weights
+    ) -> tuple[Projected, Shared]:
+        """The mixer's inputs, such as queries, keys and values, and what later layers share."""
 
-    @property
-    def _mixture(self) -> Mixture | None:
-        return next((x for x in self.feed_forwards if isinstance(x, Mixture)), None)
+        def of_tokens(inputs: tuple[jax.Array, Places], weights: Weights) -> Projected:
+            x, places = inputs
+            normed = parts.norm(self.config, x, weights, "attention_")
+            return mixer.project(self.config, normed, places, _with_seeds(weights, places))
 
-    def shapes(self) -> Shapes:
-        of_experts = experts.shapes(self.config) if self._mixture else {}
-        return self._own_shapes() | of_experts | layer_embeddings.shapes(self.config)
+        projected = self.execution.along_rows(of_tokens, stream.x)((stream.x, places), weights)
+        return mixer.exchange(projected, stream.shared)
 
-    def _own_shapes(self) -> Shapes:
-        shapes: Shapes = {}
-        for part in (*self.mixers, *self.feed_forwards):
-            for name, shape in part.shapes(self.config).items():
-                shapes[name] = tuple(map(max, shape, shapes.get(name, shape)))
-        for prefix in self._norms:
-            shapes |= parts.norm_shapes(self.config, prefix, self.config.width)
-        return shapes
+    def _mix(self, mixer: Mixer, stream: Stream, places: Places, weights: Weights) -> Stream:
+        config, memories = self.config, stream.memories
+        own = stack.corners(mixer.shapes(config), weights)
+        projected, shared = self.project(mixer, stream, places, own)
+        if memories is None:
+            mixed = mixer.mix(config, self.execution, projected, places, own)
+        else:
+            mixed, memory = mixer.step(config, projected, places, own, memories[mixer])
+            memories = memories | {mixer: memory.for_the_next_layer()}
+        mixed = mixer.gate(config, mixed, projected, own)
+        return Stream(stack.widened(mixed, weights["out"]), shared, memories)
 
-    def tensors(self) -> Iterator[Tensor]:
-        """Of a layer of one kind, without its embedding."""
-        (mixer,), (feed_forward,) = self.mixers, self.feed_forwards
-        names = {f"{prefix}gain": f"{module}.weight" for prefix, module in self._norms.items()}
-        names |= mixer.names() | feed_forward.names()
-        for name, shape in self._own_shapes().items():
-            yield Tensor(names[name], (name,), shape)
-        if self._mixture:
-            yield from experts.tensors(self.config)
-
-    def dense_names(self) -> list[str]:
-        """The matrices that go through `parts.dense`."""
-        return [name for name, shape in self._own_shapes().items() if len(shape) == 2]
-
-    def corners(self, part: Mixer | FeedForward, weights: Weights) -> Weights:
-        """With the weights of this part, and their adapters, cut to its own shapes."""
-        own = dict(weights)
-        for name, shape in part.shapes(self.config).items():
-            corner = tuple(map(slice, shape))
-            own[name] = weights[name][corner]
-            if name + DOWN in weights:
-                own[name + DOWN] = weights[name + DOWN][corner[0]]
-                own[name + UP] = weights[name + UP][:, corner[1]]
-        return own
-
-    def before(self, mixer: Mixer, inputs: tuple[jax.Array, Places], weights: Weights) -> Projected:
-        x, places = inputs
-        normed = parts.norm(self.config, x, weights, "attention_")
-        return mixer.project(self.config, normed, places, _with_seeds(weights, places))
-
-    def after(
-        self, inputs: tuple[jax.Array, jax.Array, Places], kind: Kind, weights: Weights
+    def _after_mixing(
+        self, inputs: tuple[jax.Array, jax.Array, Places], weights: Weights
     ) -> tuple[PyTree, Routed | None]:
-        """The work on each token alone that follows the mixer. Any experts' is still to do."""
         (x, mixed, places), config = inputs, self.config
         weights = _with_seeds(weights, places)
         added = parts.dense(mixed, weights, "out")
         x += parts.output_norm(config, added, weights, "attention_output_")
 
         def fed_by(part: FeedForward) -> tuple[PyTree, Routed | None]:
-            result, routed = part.apply(config, x, places, self.corners(part, weights))
+            own = stack.corners(part.shapes(config), weights)
+            result, routed = part.apply(config, x, places, own)
             if self._mixture and routed is None:
-                routed = _zeros_from(experts.route, x, weights)
+                routed = stack.zeros_from(experts.route, x, weights)
             return result, routed
 
-        return with_one_of(self.feed_forwards, kind.feed_forward, fed_by)
+        return self.feed_forward.switch(fed_by)
 
-    def with_experts(
-        self,
-        routed: Routed,
-        counted: jax.Array | None,
-        kind: Kind,
-        weights: Weights,
-        *,
-        fp8: bool = False,
+    def _experts(
+        self, counted: jax.Array | None, routed: Routed, weights: Weights
     ) -> tuple[jax.Array, Tally | None]:
-        """`experts.apply`. A dense layer among those with experts skips it, and gives zeros."""
-        apply = functools.partial(experts.apply, self.config, routed, counted, weights, fp8=fp8)
-        return with_one_of(
-            self.feed_forwards,
-            kind.feed_forward,
-            lambda part: apply() if isinstance(part, Mixture) else _zeros_from(apply),
+        """A dense layer among those with experts skips them."""
+
+        def apply() -> tuple[jax.Array, Tally | None]:
+            return experts.apply(self.config, routed, counted, weights, fp8=self.execution.fp8)
+
+        return self.feed_forward.switch(
+            lambda part: apply() if isinstance(part, Mixture) else stack.zeros_from(apply)
         )
 
-    def finish(self, held: PyTree, added: jax.Array, weights: Weights) -> jax.Array:
-        """The result of a layer with experts, from the first results of `after` and the above."""
-        assert self._mixture is not None
-        return self._mixture.finish(self.config, held, added, weights)
+    def shapes(self) -> Shapes:
+        """Of its weights, with room for any of its kinds."""
+        of_experts = experts.shapes(self.config) if self._mixture else {}
+        return self._own_shapes() | of_experts | layer_embeddings.shapes(self.config)
 
+    def dense_names(self) -> list[str]:
+        """The matrices that go through `parts.dense`."""
+        return [name for name, shape in self._own_shapes().items() if len(shape) == 2]
 
-def with_one_of(
-    options: Sequence[_Part], number: jax.Array | None, fn: Callable[[_Part], PyTree]
-) -> PyTree:
-    branches = [functools.partial(fn, option) for option in options]
-    return branches[0]() if number is None else jax.lax.switch(number, branches)
+    def tensors(self) -> Iterator[Tensor]:
+        """Of a layer of one kind, without its embedding."""
+        names = {f"{prefix}gain": f"{module}.weight" for prefix, module in self._norms.items()}
+        names |= self.mixer.only.names() | self.feed_forward.only.names()
+        for name, shape in self._own_shapes().items():
+            yield Tensor(names[name], (name,), shape)
+        if self._mixture:
+            yield from experts.tensors(self.config)
+
+    def _own_shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        for part in (*self.mixer.kinds, *self.feed_forward.kinds):
+            for name, shape in part.shapes(self.config).items():
+                shapes[name] = tuple(map(max, shape, shapes.get(name, shape)))
+        for prefix in self._norms:
+            shapes |= parts.norm_shapes(self.config, prefix, self.config.width)
+        return shapes
+
+    @property
+    def _norms(self) -> dict[str, str]:
+        return _WITH_OUTPUT_NORMS if self.config.output_norms else _NORMS
+
+    @property
+    def _mixture(self) -> "Mixture | None":
+        return next((x for x in self.feed_forward.kinds if isinstance(x, Mixture)), None)
 
 
 def _with_seeds(weights: Weights, places: Places) -> Weights:
     """The dropout's seeds are cut into pieces with the tokens, and `parts.dense` needs them."""
-    return weights if places.seeds is None else {**weights, SEEDS: places.seeds}
+    return weights if places.seeds is None else {**weights, parts.SEEDS: places.seeds}
 
 
-def _zeros_from(fn: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(fn, *arguments))
+class FeedForward(abc.ABC):
+    """What follows the mixer, and works on each token alone.
+
+    It is a frozen dataclass of its own settings. The layer has the norms "mlp_" and "mlp_output_".
+    """
+
+    @abc.abstractmethod
+    def shapes(self, config: Config) -> Shapes:
+        """Of its weights. Those of two axes must go through `parts.dense`."""
+
+    @abc.abstractmethod
+    def names(self) -> dict[str, str]:
+        """For each weight, its tensor in a layer of Transformers, whose axes are reversed."""
+
+    @abc.abstractmethod
+    def apply(
+        self, config: Config, x: jax.Array, places: Places, weights: Weights
+    ) -> tuple[PyTree, Routed | None]:
+        """The layer's result. With experts, what `Mixture.finish` takes, and what they do."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MLP(FeedForward):
+    hidden: int | None = None
+    """By default, the config's."""
+
+    def shapes(self, config: Config) -> Shapes:
+        widening = config.width, self.hidden or config.hidden
+        gate = {"gate": widening} if config.gated else {}
+        return parts.dense_shapes(config, **gate, up=widening, down=widening[::-1])
+
+    def names(self) -> dict[str, str]:
+        return _names_in("mlp")
+
+    def apply(
+        self, config: Config, x: jax.Array, places: Places, weights: Weights
+    ) -> tuple[jax.Array, None]:
+        added = parts.mlp(config, parts.norm(config, x, weights, "mlp_"), weights)
+        return x + parts.output_norm(config, added, weights, "mlp_output_"), None
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture(FeedForward):
+    """The config's experts. They take a whole step at once, between `apply` and `finish`."""
+
+    def shapes(self, config: Config) -> Shapes:
+        return MLP().shapes(config) if config.experts and config.experts.has_shared else {}
+
+    def names(self) -> dict[str, str]:
+        return _names_in("mlp.shared_expert")
+
+    def apply(
+        self, config: Config, x: jax.Array, places: Places, weights: Weights
+    ) -> tuple[PyTree, Routed]:
+        normed = parts.norm(config, x, weights, "mlp_")
+        if config.experts and config.experts.has_shared:
+            x += experts.shared(config, normed, weights)
+        return x, experts.route(normed, weights)
+
+    def finish(self, config: Config, held: PyTree, added: jax.Array, weights: Weights) -> jax.Array:
+        """The layer's result, from the first result of `apply` and from the experts'."""
+        return held + added
+
+
+def _names_in(module: str) -> dict[str, str]:
+    return parts.dense_tensors(**{x: f"{module}.{x}_proj" for x in ("gate", "up", "down")})

@@ -19,6 +19,8 @@ from offload_opt.llm.models.tensors import Tensor, Within
 TABLE = "layer_embed"
 _PROJECTION, _NORM = "from_embedding", "from_embedding_"
 _GAIN = f"{_NORM}gain"
+_ALL_TABLES = "model.embed_tokens_per_layer.weight"
+_ALL_PROJECTIONS = "model.per_layer_model_projection.weight"
 
 
 def shapes(config: Config) -> Shapes:
@@ -38,9 +40,9 @@ def tensors(config: Config) -> Iterator[Tensor]:
     own, total = shapes(config), config.layers * width
     for number in range(config.layers):
         span = slice(number * width, (number + 1) * width)
-        table = "model.embed_tokens_per_layer.weight", (config.vocab, total), (slice(None), span)
-        projection = "model.per_layer_model_projection.weight", (total, config.width), (span,)
-        for name, within in {TABLE: Within(*table), _PROJECTION: Within(*projection)}.items():
+        table = Within(_ALL_TABLES, (config.vocab, total), (slice(None), span))
+        projection = Within(_ALL_PROJECTIONS, (total, config.width), (span,))
+        for name, within in ((TABLE, table), (_PROJECTION, projection)):
             label, is_transposed = f"{within.name} for layer {number}", name != TABLE
             yield Tensor(label, ("layers", name), own[name], (number,), is_transposed, within)
 

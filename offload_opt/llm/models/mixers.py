@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from collections import OrderedDict
 from typing import NamedTuple, Self
 
 import jax
@@ -66,6 +67,13 @@ class Memory(NamedTuple):
             stacks.append(jax.lax.dynamic_update_slice(stack, x[None], start))
         return self._replace(stacks=tuple(stacks))
 
+    def for_the_next_layer(self) -> Self:
+        return self._replace(layer=self.layer + 1)
+
+
+Memories = OrderedDict["Mixer", Memory]
+"""The KV cache. JAX would have to sort the keys of a plain dictionary."""
+
 
 class Mixer(abc.ABC):
     """A frozen dataclass of its own settings. Its matrix "out" is applied by the layer."""
@@ -91,7 +99,7 @@ class Mixer(abc.ABC):
         places: Places,
         weights: Weights,
     ) -> jax.Array:
-        """On whole rows. The result is shaped (rows, tokens, the rows of "out")."""
+        """On whole rows. After `gate`, the result is shaped (rows, tokens, the rows of "out")."""
 
     @abc.abstractmethod
     def remember(
@@ -104,6 +112,12 @@ class Mixer(abc.ABC):
         self, config: Config, projected: Projected, places: Places, weights: Weights, memory: Memory
     ) -> tuple[jax.Array, Memory]:
         """`mix` for one more token in each row, and the memory with that token in it."""
+
+    def gate(
+        self, config: Config, mixed: jax.Array, projected: Projected, weights: Weights
+    ) -> jax.Array:
+        """Any last work on the result of `mix` or of `step`."""
+        return mixed
 
     def for_rows_of(self, length: int) -> Self:
         """As it acts in rows of that many tokens."""
@@ -166,8 +180,9 @@ class Attention(Mixer):
         places: Places,
         weights: Weights,
     ) -> jax.Array:
+        q, k, v = projected[:3]
         mixed = attention.attend(
-            execution, *projected, window=self.window, reach=places.reach, sinks=weights.get(SINKS)
+            execution, q, k, v, window=self.window, reach=places.reach, sinks=weights.get(SINKS)
         )
         return mixed.reshape(*mixed.shape[:2], -1)
 
@@ -186,12 +201,13 @@ class Attention(Mixer):
     def step(
         self, config: Config, projected: Projected, places: Places, weights: Weights, memory: Memory
     ) -> tuple[jax.Array, Memory]:
-        q, k, v = projected
+        q, k, v = projected[:3]
         slots = memory.stacks[0].shape[3]
         memory = memory.written((k.swapaxes(1, 2), v.swapaxes(1, 2)), (0, 0, memory.length % slots))
         keys, values = memory.read()
         queries = q.reshape(*keys.shape[:2], -1, q.shape[-1])
         scores = jnp.matmul(queries, keys.mT, preferred_element_type=jnp.float32)
+        # The slots are a ring. Those that are unfilled, or hold padding, lie before the record.
         distances = (memory.length - jnp.arange(slots)) % slots
         is_seen = (distances <= places.positions)[:, None, None]
         scores = jnp.where(is_seen, scores / math.sqrt(q.shape[-1]), -jnp.inf)

@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 from offload_opt.llm.models import sharding
 from offload_opt.llm.models.aliases import Shape, Shapes, Weights
 from offload_opt.llm.models.config import Config
-from offload_opt.llm.models.execution import Execution
 
 DOWN, UP = "_lora_down", "_lora_up"
 """What the two factors of an adapter add to the name of their matrix."""
@@ -108,21 +107,3 @@ def mlp(config: Config, x: jax.Array, weights: Weights) -> jax.Array:
     else:
         hidden = jax.nn.gelu(dense(x, weights, "up"))
     return dense(hidden, weights, "down")
-
-
-def convolve(x: jax.Array, taps: jax.Array, positions: jax.Array) -> jax.Array:
-    """Each channel over the last few tokens of its record. The last tap is the token's own."""
-    total = jnp.zeros_like(x, jnp.float32)
-    for back in range(len(taps)):
-        earlier = jnp.pad(x, ((0, 0), (back, 0), (0, 0)))[:, : x.shape[1]]
-        seen = jnp.where(positions[..., None] >= back, earlier, 0)
-        total += seen.astype(jnp.float32) * taps[-1 - back]
-    return total.astype(x.dtype)
-
-
-def look_up(execution: Execution, table: jax.Array, tokens: jax.Array) -> jax.Array:
-    """The rows of an embedding."""
-    if not execution.needs_pieces(tokens.size // sharding.devices(table)):
-        return table[tokens]
-    # A big step sums thousands of gradients for a common token, and 16 bits would stop growing.
-    return table.astype(jnp.float32)[tokens].astype(table.dtype)

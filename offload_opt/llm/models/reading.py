@@ -4,13 +4,15 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from offload_opt.llm.models import feed_forward
-from offload_opt.llm.models.config import LIMITS, Experts
+from offload_opt.llm.models import layer
+from offload_opt.llm.models.config import LIMITS, Experts, require_count
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.rotation import KINDS, Rotation
 
 ATTENTION, MLP = ("q", "k", "v", "out"), ("gate", "up", "down")
 """The names of their matrices."""
+SLIDING, FULL = "sliding_attention", "full_attention"
+"""Two of the `layer_types`."""
 _LARGEST, _MOST_EXPERTS = 2**31 - 1, 4096
 _ONLY_IN_ROPE = {"partial_rotary_factor": 1}
 _Kind = TypeVar("_Kind")
@@ -31,17 +33,14 @@ class Settings:
 
     def count(self, *keys: str, most: int = _LARGEST, default: int | None = None) -> int:
         """The first of `keys` that is set."""
-        key = next((key for key in keys if self.get(key) is not None), None)
-        if key is None and default is None:
+        for key in keys:
+            if self.get(key) is not None:
+                return require_count(key, self.get(key), most=most)
+        if default is None:
             raise ValueError(f"it has no {' or '.join(keys)}.")
-        value = default if key is None else self.get(key)
-        if type(value) is not int or not 1 <= value <= most:
-            raise ValueError(
-                f"{key or keys[0]} must be a whole number from 1 to {most:,}, not {value!r:.40}."
-            )
-        return value
+        return require_count(keys[0], default, most=most)
 
-    def count_or_zero(self, key: str, most: int) -> int:
+    def count_or_zero(self, key: str, most: int = _LARGEST) -> int:
         return self.count(key, most=most) if self.get(key) else 0
 
     def positive_reals(self, key: str) -> tuple[float, ...]:
@@ -84,18 +83,16 @@ class Settings:
         balancing = self.real("router_aux_loss_coef", 0.001)
         return Experts(count, active, hidden, usual_balancing=balancing, **changes)
 
-    def dense_or_experts(self) -> tuple[feed_forward.FeedForward, ...]:
+    def dense_or_experts(self) -> tuple[layer.FeedForward, ...]:
         """Each layer's, by Qwen's settings."""
-        dense, step = (
-            self.get("mlp_only_layers") or [],
-            self.count("decoder_sparse_step", default=1),
-        )
+        dense = self.get("mlp_only_layers") or []
+        step = self.count("decoder_sparse_step", default=1)
         if not isinstance(dense, list) or any(type(number) is not int for number in dense):
             raise ValueError(f"mlp_only_layers must be a list of numbers, not {dense!r:.40}.")
         return tuple(
-            feed_forward.MLP(self.count("intermediate_size", most=LIMITS["hidden"]))
+            layer.MLP(self.count("intermediate_size", most=LIMITS["hidden"]))
             if number in dense or (number + 1) % step
-            else feed_forward.Mixture()
+            else layer.Mixture()
             for number in range(self.count("num_hidden_layers", most=LIMITS["layers"]))
         )
 
@@ -119,12 +116,15 @@ class Settings:
                 raise ValueError(f"it has the layer type {kind!r:.40}, which is not implemented.")
         return tuple(kinds[kind] for kind in listed)
 
+    def rope(self) -> dict[str, object]:
+        """The model's RoPE settings, under their name in Transformers 4 or 5."""
+        return self.section("rope_scaling") or self.section("rope_parameters")
+
     def rotation(
         self, given: dict[str, object] | None = None, theta: str = "rope_theta"
     ) -> Rotation:
         """From these RoPE settings, or else the model's. Transformers 4 had `theta` beside them."""
-        if given is None:
-            given = self.section("rope_scaling") or self.section("rope_parameters")
+        given = self.rope() if given is None else given
         rope = {"rope_theta": self.get(theta), "rope_type": given.get("type")} | given
         if rope["rope_type"] in ("llama3", "yarn"):
             rope.setdefault("original_max_position_embeddings", self.get("max_position_embeddings"))

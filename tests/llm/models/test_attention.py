@@ -7,13 +7,11 @@ import pytest
 
 from offload_opt.llm.models import blocked_attention
 from offload_opt.llm.models.attention_kernels import Plain
-from offload_opt.llm.models.blocked_attention import Blocks
 from tests.support import assert_close, make_mesh
 
 
-def blocked(q, k, v, window=None, block=4, wide=(), kernel=None, **more):
-    blocks = Blocks(kernel or Plain(), block, wide=wide)
-    return blocked_attention.attend(blocks, q, k, v, window, **more)
+def blocked(q, k, v, window=None, block=4, wide=(), kernel=Plain, **more):
+    return blocked_attention.attend(kernel(block, wide=wide), q, k, v, window, **more)
 
 
 def whole(q, k, v, window=None, reach=None, sinks=None):
@@ -107,6 +105,6 @@ def test_blocks_that_no_query_sees_are_skipped(window, records, single, wide):
             return super().forward(pair)
 
     reach = jnp.asarray(reach_of(records, records))
-    blocked(*arrays(32)[:3], window, wide=(2,), kernel=Counting(), reach=reach)
+    blocked(*arrays(32)[:3], window, wide=(2,), kernel=Counting, reach=reach)
     jax.effects_barrier()
     assert sorted(sizes) == [4] * single + [8] * wide

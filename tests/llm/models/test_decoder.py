@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from offload_opt._trainer import cost
-from offload_opt.llm.models import configs, families, lora, parts, presets
+from offload_opt.llm.models import configs, families, lora, presets
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.families import llama, qwen, sketches
 from offload_opt.llm.models.rotation import Rotation
@@ -88,7 +88,7 @@ def test_cutting_long_rows_recomputes_only_the_projections_before_attention():
 
 def test_a_common_tokens_gradient_keeps_growing_in_a_big_step():
     model, tokens = MODEL.run_with(piece_tokens=8), jnp.zeros((64, 16), int)
-    total = jax.grad(lambda table: parts.look_up(model.execution, table, tokens).sum())
+    total = jax.grad(lambda table: model.execution.look_up(table, tokens).sum())
     assert total(jnp.ones((2, 4), jnp.bfloat16))[0, 0] == tokens.size
 
 
@@ -109,7 +109,7 @@ def test_the_parameters_are_those_that_run_folders_hold():
 def test_every_parameter_of_a_family_is_used(kind):
     experts = {"num_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 4}
     experts |= {"shared_expert_intermediate_size": 4}
-    settings = LLAMA | (experts if kind in ("mixtral", "qwen2_moe") else {})
+    settings = LLAMA | (experts if kind in ("mixtral", "qwen2_moe", "qwen3_moe") else {})
     model = families.decoder(settings | {"model_type": kind, "head_dim": 8})
     jaxpr = jax.make_jaxpr(loss_of(model.run_with(remat=False)))(
         model.parameters(stacked=False), TOKENS

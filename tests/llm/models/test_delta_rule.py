@@ -45,4 +45,5 @@ def test_chunks_change_nothing(monkeypatch, records, alike):
     def measured(fn):
         return jax.jit(jax.value_and_grad(lambda x: jnp.sin(fn(x, positions)).sum()))(inputs)
 
-    assert_close(measured(delta_rule.attend), measured(recurrence), rtol=1e-3, atol=1e-4)
+    in_chunks = measured(lambda *given: delta_rule.attend(*given)[0])
+    assert_close(in_chunks, measured(recurrence), rtol=1e-3, atol=1e-4)

@@ -5,20 +5,18 @@ import math
 
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.mixers import Attention
-from offload_opt.llm.models.reading import ATTENTION, Family, Settings
-
-_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+from offload_opt.llm.models.reading import ATTENTION, FULL, SLIDING, Family, Settings
 
 
 def _read(settings: Settings) -> Decoder:
     settings.only(hidden_activation="gelu_pytorch_tanh", use_bidirectional_attention=False)
     settings.only(attn_logit_softcapping=None, final_logit_softcapping=None)
     by_kind = Settings(settings.section("rope_parameters"))
-    far = settings.rotation(by_kind.section(_GLOBAL) | settings.section("rope_scaling"))
-    near = settings.rotation(by_kind.section(_LOCAL), theta="rope_local_base_freq")
+    far = settings.rotation(by_kind.section(FULL) | settings.section("rope_scaling"))
+    near = settings.rotation(by_kind.section(SLIDING), theta="rope_local_base_freq")
     window, scale = settings.count("sliding_window"), settings.real("query_pre_attn_scalar")
     scale = 1 / math.sqrt(scale or 1)
-    kinds = {_LOCAL: Attention(near, window, scale), _GLOBAL: Attention(far, None, scale)}
+    kinds = {SLIDING: Attention(near, window, scale), FULL: Attention(far, None, scale)}
     model = settings.llama(
         rotation=far,
         window=window,

@@ -11,12 +11,11 @@ from offload_opt.llm.models import experts, layer_embeddings, parts
 from offload_opt.llm.models.aliases import PyTree, Shapes, Weights
 from offload_opt.llm.models.config import LIMITS, Config
 from offload_opt.llm.models.decoder import Decoder
-from offload_opt.llm.models.feed_forward import MLP, Mixture
+from offload_opt.llm.models.layer import MLP, Mixture
 from offload_opt.llm.models.mixers import Attention, Places, Projected, Shared
-from offload_opt.llm.models.reading import Family, Settings
+from offload_opt.llm.models.reading import FULL, SLIDING, Family, Settings
 from offload_opt.llm.models.rotation import Rotation
 
-_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 Sharing = Literal["gives", "takes"] | None
 
 
@@ -149,12 +148,12 @@ def _rotation(settings: Settings, kind: str, head: int) -> Rotation:
 
 
 def _attention(settings: Settings, number: int, kind: str, sharing: Sharing) -> GemmaAttention:
-    has_values = kind == _LOCAL or not settings.get("attention_k_eq_v")
+    has_values = kind == SLIDING or not settings.get("attention_k_eq_v")
     own: dict[str, object] = {}
     if "per_layer_config" in settings.values:
         by_layer = {key.lstrip("0"): x for key, x in settings.section("per_layer_config").items()}
         own = Settings(by_layer).section(str(number).lstrip("0"))
-    elif kind == _GLOBAL:
+    elif kind == FULL:
         own["head_dim"] = settings.get("global_head_dim")
         if not has_values and (count := settings.get("num_global_key_value_heads")):
             own["num_key_value_heads"] = count
@@ -167,7 +166,7 @@ def _attention(settings: Settings, number: int, kind: str, sharing: Sharing) -> 
         raise ValueError("Each head_dim must be even, and key heads must divide the heads.")
     return GemmaAttention(
         _rotation(settings, kind, head),
-        settings.count("sliding_window") if kind == _LOCAL else None,
+        settings.count("sliding_window") if kind == SLIDING else None,
         head=head,
         kv_heads=kv_heads,
         has_values=has_values,
@@ -176,8 +175,8 @@ def _attention(settings: Settings, number: int, kind: str, sharing: Sharing) -> 
 
 
 def _mixers(settings: Settings, layers: int, takers: int) -> tuple[GemmaAttention, ...]:
-    pattern = settings.mixers({_LOCAL: _LOCAL, _GLOBAL: _GLOBAL}, last_of=6)
-    kinds = [*(pattern * layers)[: layers - 1], _GLOBAL]  # Transformers insists on the last.
+    pattern = settings.mixers({SLIDING: SLIDING, FULL: FULL}, last_of=6)
+    kinds = [*(pattern * layers)[: layers - 1], FULL]  # Transformers insists on the last.
     givers: Sharing = "gives" if takers else None
     mixers = tuple(
         _attention(settings, number, kind, givers if number < layers - takers else "takes")
@@ -221,8 +220,8 @@ def _read(settings: Settings) -> Decoder:
 
 
 _ROPE: dict[str, object] = {
-    _LOCAL: {"rope_theta": 1e4},
-    _GLOBAL: {"rope_theta": 1e6, "rope_type": "proportional", "partial_rotary_factor": 0.25},
+    SLIDING: {"rope_theta": 1e4},
+    FULL: {"rope_theta": 1e6, "rope_type": "proportional", "partial_rotary_factor": 0.25},
 }
 _DEFAULTS = {
     "vocab_size": 262_144,

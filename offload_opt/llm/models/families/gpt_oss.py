@@ -6,7 +6,7 @@ from offload_opt.llm.models.aliases import Shapes
 from offload_opt.llm.models.config import Clamped, Config
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.mixers import SINKS, Attention
-from offload_opt.llm.models.reading import ATTENTION, Family, Settings
+from offload_opt.llm.models.reading import ATTENTION, FULL, SLIDING, Family, Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +22,8 @@ def _read(settings: Settings) -> Decoder:
     if settings.section("quantization_config").get("quant_method") == "mxfp4":
         settings.forget("quantization_config")  # The experts are unpacked as they are loaded.
     settings.only(partial_rotary_factor=1)
-    rope = settings.section("rope_scaling") or settings.section("rope_parameters") or _ROPE
-    rotation, window = settings.rotation(rope), settings.count("sliding_window")
-    kinds = {
-        "sliding_attention": AttentionWithSinks(rotation, window),
-        "full_attention": AttentionWithSinks(rotation),
-    }
+    rotation, window = settings.rotation(settings.rope() or _ROPE), settings.count("sliding_window")
+    kinds = {SLIDING: AttentionWithSinks(rotation, window), FULL: AttentionWithSinks(rotation)}
     experts = settings.experts(
         biased=True,
         clamped=Clamped(settings.real("swiglu_limit"), settings.real("swiglu_alpha")),

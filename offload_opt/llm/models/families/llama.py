@@ -2,7 +2,7 @@
 
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.mixers import Attention
-from offload_opt.llm.models.reading import ATTENTION, MLP, Family, Settings
+from offload_opt.llm.models.reading import ATTENTION, FULL, MLP, SLIDING, Family, Settings
 
 
 def _llama(settings: Settings) -> Decoder:
@@ -10,14 +10,11 @@ def _llama(settings: Settings) -> Decoder:
 
 
 def _mistral(settings: Settings) -> Decoder:
-    window = settings.count("sliding_window") if settings.get("sliding_window") else None
+    window = settings.count_or_zero("sliding_window") or None
     if settings.get("layer_types") is None:
         return settings.llama(window=window)
     rotation = settings.rotation()
-    kinds = {
-        "sliding_attention": Attention(rotation, window),
-        "full_attention": Attention(rotation),
-    }
+    kinds = {SLIDING: Attention(rotation, window), FULL: Attention(rotation)}
     return settings.llama(window=window, mixers=settings.mixers(kinds))
 
 

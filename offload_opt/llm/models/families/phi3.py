@@ -11,7 +11,7 @@ from offload_opt.llm.models import parts
 from offload_opt.llm.models.aliases import Shapes, Weights
 from offload_opt.llm.models.config import Config
 from offload_opt.llm.models.decoder import Decoder
-from offload_opt.llm.models.feed_forward import FeedForward
+from offload_opt.llm.models.layer import FeedForward
 from offload_opt.llm.models.mixers import Attention, Places, Projected
 from offload_opt.llm.models.reading import Family, Settings
 from offload_opt.llm.models.rotation import Rotation
@@ -60,7 +60,7 @@ class JoinedMLP(FeedForward):
 
 def _rotations(settings: Settings) -> tuple[Rotation, Rotation | None]:
     """For short rows, and with LongRoPE for long ones."""
-    rope = settings.section("rope_scaling") or settings.section("rope_parameters")
+    rope = settings.rope()
     given = Settings({**settings.values, **rope})
     share = given.real("partial_rotary_factor", 1)
     rope.pop("partial_rotary_factor", None)
@@ -89,7 +89,7 @@ def _read(settings: Settings) -> Decoder:
     own_code = settings.section("auto_map").get("AutoModelForCausalLM")
     if str(own_code).endswith("modeling_phi3.Phi3ForCausalLM"):
         settings.forget("auto_map")  # Published folders have a copy of Transformers' own code.
-    window = settings.count("sliding_window") if settings.get("sliding_window") else None
+    window = settings.count_or_zero("sliding_window") or None
     short, long = _rotations(settings)
     return settings.llama(
         rotation=short,

@@ -32,23 +32,10 @@ class GatedAttention(Attention):
         )
         return *self.placed(config, q, k, places, weights), v, gate.reshape(*x.shape[:2], -1)
 
-    def mix(
-        self,
-        config: Config,
-        execution: Execution,
-        projected: Projected,
-        places: Places,
-        weights: Weights,
+    def gate(
+        self, config: Config, mixed: jax.Array, projected: Projected, weights: Weights
     ) -> jax.Array:
-        q, k, v, gate = projected
-        return super().mix(config, execution, (q, k, v), places, weights) * jax.nn.sigmoid(gate)
-
-    def step(
-        self, config: Config, projected: Projected, places: Places, weights: Weights, memory: Memory
-    ) -> tuple[jax.Array, Memory]:
-        q, k, v, gate = projected
-        mixed, memory = super().step(config, (q, k, v), places, weights, memory)
-        return mixed * jax.nn.sigmoid(gate), memory
+        return mixed * jax.nn.sigmoid(projected[-1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,8 +81,7 @@ class LinearAttention(Mixer):
         places: Places,
         weights: Weights,
     ) -> jax.Array:
-        result = delta_rule.attend(self._inputs(projected, places, weights), places.positions)
-        return self._gated(config, result, projected, weights)
+        return delta_rule.attend(self._inputs(projected, places, weights), places.positions)[0]
 
     def remember(
         self, config: Config, projected: Projected, places: Places, weights: Weights, room: int
@@ -103,7 +89,7 @@ class LinearAttention(Mixer):
         """The convolution's last inputs, and the state."""
         recent = jnp.pad(projected[0], ((0, 0), (self.taps, 0), (0, 0)))[:, -self.taps :]
         inputs = self._inputs(projected, places, weights)
-        return recent, delta_rule.last_state(inputs, places.positions)
+        return recent, delta_rule.attend(inputs, places.positions)[1]
 
     def step(
         self, config: Config, projected: Projected, places: Places, weights: Weights, memory: Memory
@@ -112,24 +98,34 @@ class LinearAttention(Mixer):
         recent = jnp.concatenate([recent[:, 1:], projected[0]], axis=1)
         inputs = self._inputs((recent, *projected[1:]), places, weights)
         result, state = delta_rule.step(inputs, state)
-        return self._gated(config, result, projected, weights), memory.written((recent, state))
+        return result, memory.written((recent, state))
 
     def _inputs(self, projected: Projected, places: Places, weights: Weights) -> delta_rule.Inputs:
         """The first of `projected` may begin with earlier tokens, for the convolution alone."""
         joined, log_decays, strengths, gate = projected
         keys, by_token = self.key_heads * self.key_width, gate.shape[:2]
-        joined = parts.convolve(joined, weights["taps"][:, 0], places.positions)
+        joined = _convolve(joined, weights["taps"][:, 0], places.positions)
         q, k, v = jnp.split(jax.nn.silu(joined[:, -by_token[1] :]), [keys, 2 * keys], axis=-1)
         q, k = (x.reshape(*by_token, self.key_heads, -1) for x in (q, k))
         v = v.reshape(*by_token, self.value_heads, -1)
         return delta_rule.Inputs(q, k, v, log_decays, strengths)
 
-    def _gated(
-        self, config: Config, result: jax.Array, projected: Projected, weights: Weights
+    def gate(
+        self, config: Config, mixed: jax.Array, projected: Projected, weights: Weights
     ) -> jax.Array:
         gate = projected[-1]
-        normed = parts.norm(dataclasses.replace(config, norm="rms"), result, weights, "result_")
+        normed = parts.norm(dataclasses.replace(config, norm="rms"), mixed, weights, "result_")
         return normed.reshape(gate.shape) * jax.nn.silu(gate)
+
+
+def _convolve(x: jax.Array, taps: jax.Array, positions: jax.Array) -> jax.Array:
+    """Each channel over the last few tokens of its record. The last tap is the token's own."""
+    total = jnp.zeros_like(x, jnp.float32)
+    for back in range(len(taps)):
+        earlier = jnp.pad(x, ((0, 0), (back, 0), (0, 0)))[:, : x.shape[1]]
+        seen = jnp.where(positions[..., None] >= back, earlier, 0)
+        total += seen.astype(jnp.float32) * taps[-1 - back]
+    return total.astype(x.dtype)
 
 
 def _linear_attention(settings: Settings) -> LinearAttention:
@@ -148,7 +144,7 @@ def _linear_attention(settings: Settings) -> LinearAttention:
 def _dense(settings: Settings, **changes: object) -> Decoder:
     settings.require(attention_bias=False, attn_output_gate=True, mlp_only_layers=[])
     settings.only(output_gate_type="swish")
-    rope = settings.section("rope_scaling") or settings.section("rope_parameters")
+    rope = settings.rope()
     share = Settings({**settings.values, **rope}).real("partial_rotary_factor")
     # The sections of M-RoPE matter only to images, whose tokens have three different positions.
     for key in ("partial_rotary_factor", "mrope_section", "mrope_interleaved"):
