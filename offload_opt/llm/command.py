@@ -18,8 +18,7 @@ from offload_opt.llm import (
 )
 from offload_opt.llm.api import Result
 from offload_opt.llm.console import InputError, printable
-from offload_opt.llm.data import dataset, lengths, showing
-from offload_opt.llm.data.encoding import Encoded
+from offload_opt.llm.data import dataset, showing
 from offload_opt.llm.declaring import as_flag
 from offload_opt.llm.job import Job
 from offload_opt.llm.origin import NAME, Origin
@@ -98,23 +97,10 @@ def _plan(settings: Settings) -> None:
 
 def _show(settings: Settings) -> None:
     """The first records of each file. Standard output gets nothing but JSON."""
+    assert settings.show_data
     source = preparing.open_model(settings)
     encoder, request = preparing.encoder_for(settings, source), preparing.request(settings, source)
-
-    def first_records(seq_len: int) -> list[Encoded]:
-        encoder.forget_notes()
-        found = []
-        for file in request.sources(seq_len):
-            if not (records := list(encoder.read(file, settings.show_data))):
-                raise InputError(f"{file.path} is empty. Give a file with text in it.")
-            found += records
-        return found
-
-    records = first_records(dataset.upper_bound(encoder, request))
-    # A chosen length keeps any other record whole, so only these need all the files read.
-    if not request.seq_len and any(map(lengths.may_be_split_anew, records)):
-        records = first_records(dataset.read(encoder, request)[0])
-    for record in records:
+    for record in dataset.first_records(encoder, request, settings.show_data):
         print(showing.as_json(encoder, record))
     for note in encoder.notes:
         print(printable(note), file=sys.stderr)

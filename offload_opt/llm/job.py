@@ -273,8 +273,7 @@ class Job:
 
     def _write(self, tuned: export.Tuned, folder: pathlib.Path, flag: str) -> None:
         try:
-            with stored.opened(self.source) as weights:
-                export.write(self.source, weights, tuned, folder)
+            export.write(self.source, tuned, folder)
         except OSError as error:
             raise InputError(
                 f"Could not export to {folder}: {one_line(error)}\nThe training is safe in "

@@ -12,7 +12,6 @@ from offload_opt.llm.console import InputError, one_line, say
 from offload_opt.llm.data import files
 from offload_opt.llm.declaring import as_flag
 from offload_opt.llm.hub import pretrained
-from offload_opt.llm.peft.modules import WEIGHTS as ADAPTER_WEIGHTS
 from offload_opt.llm.saves import Saves
 from offload_opt.llm.settings import Settings
 
@@ -215,7 +214,7 @@ def _flags(settings: Settings) -> dict[str, str]:
     if settings.lora_alpha == settings.lora:
         flags["lora_alpha"] = "None"
     if settings.from_adapter:
-        flags["from_adapter"] = files.digest(settings.from_adapter / ADAPTER_WEIGHTS)
+        flags["from_adapter"] = files.digest(settings.from_adapter / pretrained.ADAPTER_WEIGHTS)
     return flags
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from offload_opt.llm.console import InputError
-from offload_opt.llm.hub.stored import Location, Stored
+from offload_opt.llm.hub.stored import Stored
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.tensors import EMBEDDING, FINAL_NORM, HEAD
 
@@ -37,22 +37,22 @@ def require_learnable_ends(
     for token in sorted(learned):
         if _is_untrained(stored, model, token, {*learned, *ends}):
             raise InputError(
-                f"The data ends its answers with {decode([token])}, and {stored.model} was never "
-                "trained to say that token. --lora freezes the head, so the tuned model would not "
-                "stop. Add --lora-modules-to-save embed_tokens lm_head, tune the model's Instruct "
-                "version, leave out --lora, or give a --chat-template whose turns end with the "
-                "token that ended its pretraining texts."
+                f"The data ends its answers with {decode([token])}, and {stored.source.name} was "
+                "never trained to say that token. --lora freezes the head, so the tuned model "
+                "would not stop. Add --lora-modules-to-save embed_tokens lm_head, tune the model's "
+                "Instruct version, leave out --lora, or give a --chat-template whose turns end "
+                "with the token that ended its pretraining texts."
             )
 
 
 def _is_untrained(stored: Stored, model: Decoder, token: int, ends: set[int]) -> bool:
     """Whether its row is another token's, or what new rows begin as: zero, or the others' mean."""
-    head = stored.locations[EMBEDDING if model.tied else HEAD].name
-    gain = stored.read(stored.locations[FINAL_NORM]).astype(np.float32) + (model.norm == "offset")
+    head = stored.located[EMBEDDING if model.tied else HEAD]
+    gain = stored.located[FINAL_NORM].read().astype(np.float32) + (model.norm == "offset")
 
     def rows(start: int, count: int) -> np.ndarray:
         part = slice(start, min(start + count, model.vocab))
-        return stored.read(Location(head, (part,))).astype(np.float32) * gain
+        return head.read_part((part,)).astype(np.float32) * gain
 
     own, total, pieces = rows(token, 1)[0], np.zeros(model.width), []
     for start in range(0, model.vocab, _ROWS_AT_ONCE):

@@ -49,7 +49,7 @@ def test_a_push_changes_neither_an_open_model_nor_one_at_its_revision(hub, tmp_p
         assert source.config["model_type"] == "llama"
         assert source.tokenizer().chat_template == TEMPLATES
         with stored.opened(source) as weights:
-            assert set(weights) == set(tensors_in(model))
+            assert set(weights.entries) == set(tensors_in(model))
             assert weights.identity() == f"commit:{first.revision}"
 
 

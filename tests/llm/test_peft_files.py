@@ -10,8 +10,7 @@ pytest.importorskip("transformers")
 import safetensors.numpy
 
 from offload_opt import llm
-from offload_opt.llm.hub.pretrained import ADAPTER
-from offload_opt.llm.peft.modules import WEIGHTS
+from offload_opt.llm.hub.pretrained import ADAPTER, ADAPTER_WEIGHTS
 from tests.support.pretrained import conversation, folder, tensors_in, write
 
 pytestmark = pytest.mark.slow
@@ -100,6 +99,6 @@ def test_an_adapter_that_would_act_otherwise_is_refused(
     start = shutil.copytree(first.export_adapter, tmp_path / "lora")
     (start / ADAPTER).write_text(json.dumps(json.loads((start / ADAPTER).read_text()) | config))
     saved = b"cut" if tensors is None else safetensors.numpy.save(tensors_in(start) | tensors)
-    (start / WEIGHTS).write_bytes(saved)
+    (start / ADAPTER_WEIGHTS).write_bytes(saved)
     with pytest.raises(llm.InputError, match=message):
         llm.finetune(**common, from_adapter=start, out=tmp_path / "run")

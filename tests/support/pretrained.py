@@ -82,14 +82,12 @@ def store(path, tensors):
 
 
 def exported(path, out, params=None, **learned):
-    from offload_opt.llm.hub import export, stored
+    from offload_opt.llm.hub import export
     from offload_opt.llm.hub.pretrained import Pretrained
 
     source = Pretrained.open(str(path))
     export.prepare(source, out)
-    with stored.opened(source) as weights:
-        tuned = export.Tuned(source.model, params or load(path)[1], **learned)
-        export.write(source, weights, tuned, out)
+    export.write(source, export.Tuned(source.model, params or load(path)[1], **learned), out)
     return out
 
 

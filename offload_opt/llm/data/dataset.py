@@ -1,7 +1,10 @@
 """The files' examples: which are held out, and the order in which a run takes the others."""
 
+import array
+import bisect
 import dataclasses
 import functools
+import itertools
 import pathlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from offload_opt.llm.console import InputError
-from offload_opt.llm.data import lengths, packing
-from offload_opt.llm.data.encoding import Encoder, Reading, Source
-from offload_opt.llm.data.examples import Examples
+from offload_opt.llm.data.encoding import Encoded, Encoder, Reading, Source
+from offload_opt.llm.data.examples import LONGEST_WHOLE_TEXT, SHORTEST_ROW, Examples
 from offload_opt.llm.settings import USUAL_SEQ_LEN
 
 _PADDING = ~0
+_OPEN_ROWS = 256
+_LEAST_PLAIN_ROWS = 32
 _HELD_OUT_SHARE, _MOST_HELD_OUT_TOKENS, _MOST_HELD_OUT_RECORDS = 0.05, 65_536, 256
 
 
@@ -42,7 +46,7 @@ class Rows:
         groups = chosen[chosen % together == 0, None] + np.arange(together)
         sizes = examples.sizes[groups].sum(1)
         if pack:
-            order, ends = packing.pack(sizes, self._width)
+            order, ends = _packed(sizes, self._width)
         else:
             order, ends = np.arange(len(groups)), np.arange(1, len(groups) + 1)
         self._members, self._ends = groups[order].ravel(), together * np.concatenate([[0], ends])
@@ -79,6 +83,25 @@ class Rows:
         return Batch(tokens, segments)
 
 
+def _packed(lengths: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
+    """The examples' numbers, row by row, and where in those each row ends.
+
+    Each example in turn goes whole into the fullest open row that has room for it.
+    """
+    open_rows: list[tuple[int, int]] = []  # The room left in each, and its number.
+    rows, count = array.array("q"), 0
+    for length in map(int, lengths):
+        at = bisect.bisect_left(open_rows, (length, 0))
+        if at < len(open_rows):
+            left, row = open_rows.pop(at)
+        else:
+            left, row, count = room, count, count + 1
+        rows.append(row)
+        bisect.insort(open_rows, (left - length, row))
+        del open_rows[:-_OPEN_ROWS]
+    return np.argsort(rows, kind="stable"), np.cumsum(np.bincount(rows, minlength=count))
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """Which files to read, and how to make rows of them."""
@@ -99,8 +122,10 @@ class Request:
     def sources(self, seq_len: int) -> list[Source]:
         return [Source(path, seq_len, self.reading) for path in self.paths]
 
-    def eval_sources(self, seq_len: int) -> list[Source]:
-        return [Source(path, seq_len, self.reading) for path in self.eval_paths]
+    @property
+    def has_records(self) -> bool:
+        """Whether any of the files to learn is more than plain text."""
+        return any(source.has_records for source in self.sources(USUAL_SEQ_LEN))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,30 +139,17 @@ class Dataset:
 
 def prepare(encoder: Encoder, request: Request, scratch: pathlib.Path | None = None) -> Dataset:
     """The tokens wait in an unnamed file in `scratch`, or else in the temporary folder."""
-    seq_len, examples, others = read(encoder, request, scratch)
+    seq_len, examples, others = _read(encoder, request, scratch)
     if not request.drop_long:
         examples.lengths.require_little_loss(seq_len, request.context)
-    for found in (examples, others):
-        if found is not None:
-            found.require_something(encoder)
-    count, has_records = len(examples), any(x.has_records for x in request.sources(seq_len))
-    if has_records or len(request.paths) > 1:
-        order = np.random.default_rng(0).permutation(count)
+    examples.require_something(encoder)
+    if others is None:
+        others = examples
+        training, held_out, kept_apart = _divided(examples, request)
     else:
-        order = np.arange(count)[::-1]  # Of one plain text, the end is held out.
-    if others is not None:
-        held_out, training = np.arange(len(others)), order
+        others.require_something(encoder)
+        training, held_out = _order(examples, request), np.arange(len(others))
         kept_apart = "all of --eval-text"
-    elif request.holds_a_tenth:
-        held_out, training = np.split(order, [max(count // 10, 1)])
-        kept_apart = "a tenth of the data, as when this run began"
-    else:
-        records = _records_to_hold_out(examples, order)
-        is_held_out = np.isin(examples.record_of[order], records)
-        held_out, training = order[is_held_out], order[~is_held_out]
-        share = examples.sizes[held_out].sum() / len(examples.tokens)
-        kept_apart = f"{_counted(len(records), 'record')}, " if has_records else ""
-        kept_apart += f"{share:.1%} of the tokens, all evaluated. --eval-text would spare them"
     if not len(training):
         raise InputError(
             f"{request.paths[0]} is too short: something must be held out, and nothing would be "
@@ -145,7 +157,7 @@ def prepare(encoder: Encoder, request: Request, scratch: pathlib.Path | None = N
         )
     layout = seq_len, request.pack, 2 if request.reading.as_preferences else 1
     rows = Rows(examples, training, *layout)
-    checked = Rows(examples if others is None else others, held_out, *layout)
+    checked = Rows(others, held_out, *layout)
     learned = (1 - rows.padding) * examples.learned / len(examples.tokens)
     advice = " --pack would fill it." if rows.padding > 0.5 and not request.pack else ""
     report = [
@@ -156,24 +168,49 @@ def prepare(encoder: Encoder, request: Request, scratch: pathlib.Path | None = N
         f"Of all tokens, {learned:.0%} are learned and {rows.padding:.0%} are padding.{advice}",
         f"An example: {examples.first}",
     ]
-    largest = max(examples.largest_token, 0 if others is None else others.largest_token)
+    largest = max(examples.largest_token, others.largest_token)
     return Dataset(rows, checked, seq_len, "\n".join(report), largest)
 
 
-def upper_bound(encoder: Encoder, request: Request) -> int:
+def first_records(encoder: Encoder, request: Request, count: int) -> list[Encoded]:
+    """Of each file, as a run would learn them. It reads no further unless it must."""
+
+    def in_rows_of(seq_len: int) -> list[Encoded]:
+        encoder.forget_notes()
+        found = []
+        for source in request.sources(seq_len):
+            if not (records := list(encoder.read(source, count))):
+                raise InputError(f"{source.path} is empty. Give a file with text in it.")
+            found += records
+        return found
+
+    found = in_rows_of(_upper_bound(encoder, request))
+    # A chosen length keeps any other record whole, so only these need all the files read.
+    if not request.seq_len and any(x.may_split and x.length > LONGEST_WHOLE_TEXT for x in found):
+        return in_rows_of(_read(encoder, request, None)[0])
+    return found
+
+
+def _upper_bound(encoder: Encoder, request: Request) -> int:
     """The given length, or else the longest that may be chosen."""
-    usual = request.sources(USUAL_SEQ_LEN)
-    return request.seq_len or lengths.upper_bound(encoder, usual, request.context)
+    if request.seq_len or request.has_records:
+        return request.seq_len or request.context
+    # Plain text takes the usual length, or less where that would make only a handful of rows.
+    rows = itertools.chain.from_iterable(map(encoder.read, request.sources(USUAL_SEQ_LEN)))
+    count = sum(1 for _ in itertools.islice(rows, _LEAST_PLAIN_ROWS))
+    encoder.forget_notes()
+    return min(max(USUAL_SEQ_LEN * count // _LEAST_PLAIN_ROWS, SHORTEST_ROW), request.context)
 
 
-def read(
-    encoder: Encoder, request: Request, scratch: pathlib.Path | None = None
+def _read(
+    encoder: Encoder, request: Request, scratch: pathlib.Path | None
 ) -> tuple[int, Examples, Examples | None]:
     """The length of a row, and the examples of the files to learn and of any to evaluate."""
-    most = upper_bound(encoder, request)
+    most = _upper_bound(encoder, request)
     examples, others = Examples.read(encoder, request.sources(most), scratch), None
     if request.eval_paths:
-        others = Examples.read(encoder, request.eval_sources(most), scratch)
+        sources = [Source(path, most, request.reading) for path in request.eval_paths]
+        others = Examples.read(encoder, sources, scratch)
     if request.seq_len:
         return most, examples, others
     found = [examples] if others is None else [examples, others]
@@ -183,7 +220,29 @@ def read(
     if all(x.sizes.max(initial=0) <= seq_len + 1 for x in found):
         return seq_len, examples, others
     encoder.forget_notes()  # Some texts must be split anew. Most files are read only once.
-    return read(encoder, dataclasses.replace(request, seq_len=seq_len), scratch)
+    return _read(encoder, dataclasses.replace(request, seq_len=seq_len), scratch)
+
+
+def _order(examples: Examples, request: Request) -> np.ndarray:
+    """In which examples are held out and packed. A resumed run must find the same."""
+    if request.has_records or len(request.paths) > 1:
+        return np.random.default_rng(0).permutation(len(examples))
+    return np.arange(len(examples))[::-1]  # Of one plain text, the end is held out.
+
+
+def _divided(examples: Examples, request: Request) -> tuple[np.ndarray, np.ndarray, str]:
+    """The examples to train on, those to hold out, and what the report says of the latter."""
+    order = _order(examples, request)
+    if request.holds_a_tenth:
+        count = max(len(order) // 10, 1)
+        return order[count:], order[:count], "a tenth of the data, as when this run began"
+    records = _records_to_hold_out(examples, order)
+    is_held_out = np.isin(examples.record_of[order], records)
+    share = examples.sizes[order[is_held_out]].sum() / len(examples.tokens)
+    said = f"{share:.1%} of the tokens, all evaluated. --eval-text would spare them"
+    if request.has_records:
+        said = f"{len(records):,} record{'s' * (len(records) != 1)}, {said}"
+    return order[~is_held_out], order[is_held_out], said
 
 
 def _records_to_hold_out(examples: Examples, order: np.ndarray) -> list[int]:
@@ -198,7 +257,3 @@ def _records_to_hold_out(examples: Examples, order: np.ndarray) -> list[int]:
         if len(chosen) == _MOST_HELD_OUT_RECORDS:
             break
     return chosen or [int(sizes.argmin())]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,7 +1,9 @@
-"""The tokens of some files, kept on disk, with an index in RAM."""
+"""The tokens of some files, kept on disk, and the tally from which a row's length is chosen."""
 
 import array
+import collections
 import dataclasses
+import math
 import pathlib
 import tempfile
 from collections.abc import Sequence
@@ -9,12 +11,70 @@ from typing import Self
 
 import numpy as np
 
+from offload_opt.llm import sizes
 from offload_opt.llm.console import InputError
 from offload_opt.llm.data import showing
-from offload_opt.llm.data.encoding import Encoder, Source
-from offload_opt.llm.data.lengths import Lengths
+from offload_opt.llm.data.encoding import Encoded, Encoder, Source
 
+LONGEST_WHOLE_TEXT = 8192
+"""A text loses nothing by being split, so a longer one does not make every row longer."""
+SHORTEST_ROW = 64
+_ROOMY_ROW = 1024
+_MOST_LOST = 0.01
 _DESCRIBED_FILES = 10
+
+
+class Lengths:
+    """A tally of the records that have been read."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._longest_text = 0
+        self._indivisible = collections.Counter[int]()
+        """For each length that a conversation needs, the tokens of all such conversations."""
+
+    def add(self, record: Encoded) -> None:
+        self.tokens += record.tokens
+        if record.may_split:
+            self._longest_text = max(self._longest_text, record.length)
+        else:
+            self._indivisible[record.length] += record.tokens
+
+    def fitting(self, most: int) -> int:
+        """A length, up to `most`, that is long enough for each record that can be kept."""
+        kept = [length for length in self._indivisible if length <= most]
+        text = min(self._longest_text, LONGEST_WHOLE_TEXT)
+        return min(_rounded_up(max([text, *kept])), most)
+
+    def packable(self, most: int) -> int:
+        """Short records fill longer rows better, if the file is large enough for steps of those."""
+        return min(sizes.step_tokens(self.tokens, SHORTEST_ROW), _ROOMY_ROW, most)
+
+    def require_little_loss(self, seq_len: int, context: int) -> None:
+        if (lost := self._lost_at(seq_len)) <= _MOST_LOST:
+            return
+        if self._lost_at(context) <= _MOST_LOST:
+            limit = f"--seq-len {seq_len}"
+            remedy = f"Use --seq-len {self.fitting(context)}"
+        else:
+            limit = f"rows of {seq_len} tokens"
+            remedy = (
+                f"They need {_rounded_up(max(self._indivisible))} tokens, and this model's context "
+                f"is {context}. Split them, choose a model with a longer context"
+            )
+        raise InputError(
+            f"{lost:.1%} of the tokens are in records too long for {limit}, and would be left out. "
+            f"{remedy}, or add --drop-long to train without them."
+        )
+
+    def _lost_at(self, seq_len: int) -> float:
+        lost = sum(tokens for length, tokens in self._indivisible.items() if length > seq_len)
+        return lost / max(self.tokens, 1)
+
+
+def _rounded_up(length: int) -> int:
+    multiple = SHORTEST_ROW if length <= _ROOMY_ROW else 512
+    return multiple * math.ceil(max(length, 1) / multiple)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +95,7 @@ class Examples:
 
     @classmethod
     def read(
-        cls, encoder: Encoder, sources: Sequence[Source], scratch: pathlib.Path | None
+        cls, encoder: Encoder, sources: Sequence[Source], scratch: pathlib.Path | None = None
     ) -> Self:
         ends, begins_record = array.array("q", [0]), array.array("b")
         learned_in = dict.fromkeys((source.path for source in sources), 0)

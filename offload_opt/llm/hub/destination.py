@@ -14,15 +14,15 @@ from safetensors import SafetensorError, safe_open
 from offload_opt.llm.hub import loading
 from offload_opt.llm.hub.pretrained import (
     ADAPTER,
+    ADAPTER_WEIGHTS,
+    CONFIG,
     GENERATION,
     NAMED_TEMPLATES,
     TOKENIZER_FILES,
     Pretrained,
 )
-from offload_opt.llm.hub.repository import CONFIG
 from offload_opt.llm.hub.stored import INDEX
 from offload_opt.llm.models.decoder import Decoder
-from offload_opt.llm.peft.modules import WEIGHTS as ADAPTER_WEIGHTS
 
 _AUTHOR = "offload_opt"
 _USUAL_FILES = (CONFIG, GENERATION, *TOKENIZER_FILES)

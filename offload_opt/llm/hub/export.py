@@ -1,6 +1,7 @@
 """Writes a tuned model as its source was, with the same keys and tokenizer, or its adapter."""
 
 import collections
+import copy
 import dataclasses
 import json
 import pathlib
@@ -15,24 +16,16 @@ from safetensors.numpy import save_file
 from offload_opt.llm import processes
 from offload_opt.llm.console import InputError, is_leader
 from offload_opt.llm.data.files import Json
-from offload_opt.llm.hub import destination, loading, pretrained
-from offload_opt.llm.hub.pretrained import (
-    ADAPTER,
-    GENERATION,
-    TEMPLATE,
-    TOKENIZER_CONFIG,
-    Pretrained,
-)
-from offload_opt.llm.hub.repository import CONFIG
-from offload_opt.llm.hub.stored import INDEX, WHOLE, Location, Stored
+from offload_opt.llm.hub import destination, loading, pretrained, stored
+from offload_opt.llm.hub.pretrained import GENERATION, Pretrained
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.aliases import PyTree
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.tensors import HEAD
-from offload_opt.llm.peft.modules import WEIGHTS as ADAPTER_WEIGHTS
 from offload_opt.llm.peft.writing import Adapter
 
 SHARD_BYTES = 5 * 10**9
+_Tensors = Iterator[tuple[str, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,29 +56,29 @@ def prepare(source: Pretrained, folder: pathlib.Path, *, of_adapter: bool = Fals
     source.tokenizer_files()
 
 
-def write(source: Pretrained, stored: Stored, tuned: Tuned, folder: pathlib.Path) -> None:
+def write(source: Pretrained, tuned: Tuned, folder: pathlib.Path) -> None:
     """An earlier export stays whole until this one is.
 
     Raises OSError if the disk is full, or if another model has come into the folder meanwhile.
     Every process must call it, and process 0 writes.
     """
-    adapter = tuned.adapters and Adapter(source, stored, tuned.model, tuned.params, tuned.adapters)
-    tensors = adapter.tensors() if adapter else _tensors(stored, tuned)
-    with processes.failing_together():
+    with stored.opened(source) as weights, processes.failing_together():
+        adapter = tuned.adapters and Adapter(weights, tuned.model, tuned.params, tuned.adapters)
+        tensors = adapter.tensors() if adapter else _tensors(weights, tuned)
         try:
             if is_leader():
-                _write_whole(source, tuned, adapter, tensors, folder)
+                _write_files(source, tuned, adapter, tensors, folder)
         finally:
             if processes.are_several():  # Each tensor takes them all, also after a failed write.
                 for _ in tensors:
                     pass
 
 
-def _write_whole(
+def _write_files(
     source: Pretrained,
     tuned: Tuned,
     adapter: Adapter | None,
-    tensors: Iterator[tuple[str, np.ndarray]],
+    tensors: _Tensors,
     folder: pathlib.Path,
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
@@ -94,9 +87,9 @@ def _write_whole(
         _write_generation_config(source, tuned, draft)
         _write_tokenizer(source, tuned.template, draft)
         if adapter:
-            _write_json(draft / ADAPTER, adapter.config())
+            _write_json(draft / pretrained.ADAPTER, adapter.config())
             contiguous = {key: np.ascontiguousarray(values) for key, values in tensors}
-            _save(contiguous, draft / ADAPTER_WEIGHTS, destination.signature(draft))
+            _save(contiguous, draft / pretrained.ADAPTER_WEIGHTS, destination.signature(draft))
         else:
             _write_config(source, tuned, draft)
             _write_weights(tensors, draft)
@@ -108,7 +101,7 @@ def _write_json(path: pathlib.Path, value: Json) -> None:
 
 
 def _write_config(source: Pretrained, tuned: Tuned, folder: pathlib.Path) -> None:
-    config: dict[str, Json] = json.loads(json.dumps(source.config))
+    config = copy.deepcopy(source.config)
     for section in pretrained.sections(config):
         # MXFP4 was unpacked, and a folder's copy of Transformers' code is not exported.
         for key in ("quantization_config", "auto_map"):
@@ -118,7 +111,7 @@ def _write_config(source: Pretrained, tuned: Tuned, folder: pathlib.Path) -> Non
             section[key] = str(tuned.params["embed"].dtype)
         if tuned.model.tied != source.model.tied:
             section["tie_word_embeddings"] = tuned.model.tied
-    _write_json(folder / CONFIG, config)
+    _write_json(folder / pretrained.CONFIG, config)
 
 
 def _write_generation_config(source: Pretrained, tuned: Tuned, folder: pathlib.Path) -> None:
@@ -137,34 +130,34 @@ def _write_tokenizer(source: Pretrained, template: str | None, folder: pathlib.P
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
     if template is not None:
-        (folder / TEMPLATE).write_text(template, "utf-8")
-        path = folder / TOKENIZER_CONFIG
+        (folder / pretrained.TEMPLATE).write_text(template, "utf-8")
+        path = folder / pretrained.TOKENIZER_CONFIG
         kept = pretrained.read_json(path) if path.exists() else {}
         _write_json(path, kept | {"chat_template": template})
 
 
-def _tensors(stored: Stored, tuned: Tuned) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(weights: stored.Stored, tuned: Tuned) -> _Tensors:
     """Each of the source's, with its new values. One that is no parameter is copied."""
     parts = collections.defaultdict(list)
     for tensor in tuned.model.tensors():
-        location = stored.locations[tensor.name]
-        parts[location.name].append((tensor, location.part))
-    stale_head = stored.locations.get(HEAD) if tuned.model.tied else None
-    for name in stored:
+        entry = weights.located[tensor.name]
+        parts[entry.name].append((tensor, entry.part))
+    stale_head = weights.located.get(HEAD) if tuned.model.tied else None
+    for name, entry in weights.entries.items():
         if name in parts:
-            values = np.empty(stored.shape(Location(name)), tuned.params["embed"].dtype)
+            values = np.empty(entry.shape, tuned.params["embed"].dtype)
             for tensor, index in parts[name]:
-                values[index] = tensor.turned(loading.fetched(tensor.leaf(tuned.params), tensor))
-            yield name, _as_exact_as_it_was(values, stored, Location(name))
-        elif Location(name) != stale_head:
-            yield name, stored.read(Location(name))
+                values[index] = tensor.turned(loading.fetched(tuned.params, tensor))
+            yield name, _as_exact_as_it_was(values, entry)
+        elif entry is not stale_head:
+            yield name, entry.read()
 
 
-def _as_exact_as_it_was(values: np.ndarray, stored: Stored, location: Location) -> np.ndarray:
+def _as_exact_as_it_was(values: np.ndarray, entry: stored.Entry) -> np.ndarray:
     """The source's own tensor, if all that changed it was the rounding when it was loaded."""
-    if values.dtype == np.float32 or stored.dtype(location) == "BF16":
+    if values.dtype == np.float32 or entry.dtype == "BF16":
         return values
-    original = stored.read(location)
+    original = entry.read()
     return original if np.array_equal(original.astype(values.dtype), values) else values
 
 
@@ -176,8 +169,12 @@ def _save(tensors: dict[str, np.ndarray], path: pathlib.Path, metadata: dict[str
     shutil.copymode(path.with_name(GENERATION), path)  # Safetensors lets only the owner read it.
 
 
-def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: pathlib.Path) -> None:
-    """RAM holds one shard at a time."""
+def _write_weights(tensors: _Tensors, folder: pathlib.Path) -> None:
+    """RAM holds one shard at a time.
+
+    `huggingface_hub` can divide tensors among shards only if it knows their sizes beforehand. Here
+    a tensor's type depends on whether it changed, so the shards get their names at the end.
+    """
     shards: list[list[str]] = []
     held, total = dict[str, np.ndarray](), 0
     metadata = destination.signature(folder)
@@ -193,11 +190,11 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: pathlib.Pa
         held[name], total = values, total + values.nbytes
     flush()
     if len(shards) == 1:
-        (folder / "0").rename(folder / WHOLE)
+        (folder / "0").rename(folder / stored.WHOLE)
         return
     files: dict[str, Json] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         (folder / str(number)).rename(folder / file)
         files |= dict.fromkeys(names, file)
-    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+    _write_json(folder / stored.INDEX, {"metadata": {"total_size": total}, "weight_map": files})

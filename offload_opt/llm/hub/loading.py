@@ -1,12 +1,14 @@
-"""Reads a model's tensors into a decoder's parameters, and out of them again."""
+"""Moves tensors into a decoder's parameters, out of them, and through them for an export.
+
+Each of these works on one leaf at a time, so RAM never holds a second copy of the model.
+"""
 
 import collections
-import functools
 from collections.abc import Callable
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from offload_opt import to_host
 from offload_opt.llm import processes
@@ -19,42 +21,71 @@ from offload_opt.llm.models.parts import DOWN
 from offload_opt.llm.models.tensors import HEAD, Tensor
 
 DEVICE_KIND, HOST_KIND = "device", "pinned_host"
+_Reader = Callable[[Tensor], np.ndarray]
 
 
 def check(stored: Stored, model: Decoder) -> None:
     """Refuses files that do not hold exactly the tensors of `model`."""
-    extra = {name for name in stored.locations if not name.endswith("inv_freq")}
+    owner = stored.source.name
+    extra = {name for name in stored.located if not name.endswith("inv_freq")}
     extra -= {HEAD, *model.unused_tensors()}
     for tensor in model.tensors():
-        if not (location := stored.locations.get(tensor.name)):
+        if not (entry := stored.located.get(tensor.name)):
             raise InputError(
-                f"{stored.model} lacks the tensor {tensor.name}, which its config.json implies."
+                f"{owner} lacks the tensor {tensor.name}, which its config.json implies."
             )
-        dtype, shape = stored.dtype(location), stored.shape(location)
-        if shape != tensor.stored_shape or dtype not in ("F32", "F16", "BF16"):
+        if entry.shape != tensor.stored_shape or entry.dtype not in ("F32", "F16", "BF16"):
             raise InputError(
-                f"{tensor.name} of {stored.model} is {dtype} {list(shape)}. Its config.json "
+                f"{tensor.name} of {owner} is {entry.dtype} {list(entry.shape)}. Its config.json "
                 f"implies F32, F16 or BF16 {list(tensor.stored_shape)}."
             )
         extra.discard(tensor.name)
     if extra:
-        raise InputError(
-            f"{stored.model} has tensors such as {min(extra)}, which are not implemented."
-        )
+        raise InputError(f"{owner} has tensors such as {min(extra)}, which are not implemented.")
 
 
 def load(stored: Stored, model: Decoder, target: PyTree) -> PyTree:
-    """Arrays like the abstract `target`. Besides them, RAM holds one leaf at a time."""
-    tensors = tensors_by_leaf(model)
+    """Arrays like the abstract `target`."""
 
     def read(tensor: Tensor) -> np.ndarray:
-        return tensor.turned(stored.read(stored.locations[tensor.name]))
+        return tensor.turned(stored.located[tensor.name].read())
 
-    def leaf(path: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> jax.Array:
-        keys = tuple(entry.key for entry in path)  # pyright: ignore[reportAttributeAccessIssue]
-        return placed(assembled(like, tensors[keys], read), like)
+    def loaded(tensors: list[Tensor], like: jax.ShapeDtypeStruct) -> jax.Array:
+        return _placed(_assembled(like, tensors, read), like.sharding)
 
-    return jax.tree.map_with_path(leaf, target)
+    return _map_leaves(loaded, model, target)
+
+
+def merge(model: Decoder, frozen: PyTree, adapters: PyTree, scale: float = 1.0) -> PyTree:
+    """Parameters without adapters, placed as `frozen` is, which it uses up."""
+    stacks = {"layers": jax.tree.map(processes.whole, adapters["layers"])}
+
+    def read(tensor: Tensor) -> np.ndarray:
+        return lora.merged(tensor, fetched(frozen, tensor), stacks, scale)
+
+    layers, tensors = dict(frozen["layers"]), tensors_by_leaf(model)
+    for name, leaf in frozen["layers"].items():
+        if name + DOWN in stacks["layers"]:
+            layers[name] = _replaced(leaf, tensors["layers", name], read)
+    return frozen | adapters | {"layers": layers}
+
+
+def from_masters(model: Decoder, params: PyTree, state: PyTree) -> PyTree:
+    """`params`, which it uses up, with its bfloat16 leaves rounded anew from their masters."""
+
+    def read(tensor: Tensor) -> np.ndarray:
+        if hasattr(state, "corrections"):  # 8-bit state has each master's distance from its weight.
+            bits = fetched(params, tensor).astype(np.float32).view(np.int32)
+            master = (bits + fetched(state.corrections, tensor)).view(np.float32)
+        else:
+            master = np.array(fetched(state.master.weights, tensor))
+        return rounding.to_bfloat16(master, rounding.seeded_by(tensor))
+
+    def renewed(tensors: list[Tensor], leaf: jax.Array) -> jax.Array:
+        is_an_adapter = leaf.dtype == np.float32
+        return leaf if is_an_adapter else _replaced(leaf, tensors, read)
+
+    return _map_leaves(renewed, model, params)
 
 
 def tensors_by_leaf(model: Decoder) -> dict[tuple[str, ...], list[Tensor]]:
@@ -64,8 +95,16 @@ def tensors_by_leaf(model: Decoder) -> dict[tuple[str, ...], list[Tensor]]:
     return by_leaf
 
 
-def assembled(
-    like: jax.ShapeDtypeStruct, tensors: list[Tensor], read: Callable[[Tensor], np.ndarray]
+def _map_leaves(fn: Callable[..., jax.Array], model: Decoder, params: PyTree) -> PyTree:
+    """Calls `fn` with the tensors that each leaf holds, and with that leaf."""
+    tensors = tensors_by_leaf(model)
+    return jax.tree.map_with_path(
+        lambda path, leaf: fn(tensors[tuple(step.key for step in path)], leaf), params
+    )
+
+
+def _assembled(
+    like: jax.ShapeDtypeStruct | jax.Array, tensors: list[Tensor], read: _Reader
 ) -> np.ndarray:
     """A leaf's values. What no tensor covers stays zero."""
     values = np.zeros(like.shape, like.dtype)
@@ -74,15 +113,22 @@ def assembled(
     return values
 
 
-def placed(values: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+def _placed(values: np.ndarray, sharding: Sharding) -> jax.Array:
     """A leaf that belongs on the host goes there without touching the device."""
-    made = jax.make_array_from_callback(like.shape, like.sharding, lambda index: values[index])
-    is_on_device = like.sharding.memory_kind == DEVICE_KIND
-    return jax.block_until_ready(made if is_on_device else to_host(made))
+    made = jax.make_array_from_callback(values.shape, sharding, lambda index: values[index])
+    return jax.block_until_ready(made if sharding.memory_kind == DEVICE_KIND else to_host(made))
 
 
-def fetched(leaf: jax.Array, tensor: Tensor) -> np.ndarray:
-    """A copy of one tensor of `leaf`, as we lay it out. Only the last axis is ever sharded."""
+def _replaced(leaf: jax.Array, tensors: list[Tensor], read: _Reader) -> jax.Array:
+    """Deletes `leaf` before it places its successor, so the device needs no more room."""
+    values, sharding = _assembled(leaf, tensors, read), leaf.sharding
+    leaf.delete()
+    return _placed(values, sharding)
+
+
+def fetched(params: PyTree, tensor: Tensor) -> np.ndarray:
+    """A copy of one tensor of `params`, as we lay it out. Only the last axis is ever sharded."""
+    leaf = tensor.leaf(params)
     if leaf.sharding.memory_kind == DEVICE_KIND:
         part = processes.whole(leaf[tensor.index])  # NumPy would keep a copy of the whole leaf.
     elif not leaf.is_fully_addressable:
@@ -103,49 +149,3 @@ def _on_the_devices(leaf: jax.Array, tensor: Tensor) -> jax.Array:
         jax.device_put(np.asarray(x.data)[tensor.index], x.device) for x in leaf.addressable_shards
     ]
     return jax.make_array_from_single_device_arrays(leaf.shape[axes:], sharding, parts)
-
-
-def merge(model: Decoder, frozen: PyTree, adapters: PyTree, scale: float = 1.0) -> PyTree:
-    """Parameters without adapters, placed as `frozen` is, which it uses up."""
-    stacks = jax.tree.map(processes.whole, adapters["layers"])
-    tensors = tensors_by_leaf(model)
-
-    def merged(leaf: jax.Array, tensor: Tensor) -> np.ndarray:
-        return lora.merged(tensor, fetched(leaf, tensor), {"layers": stacks}, scale)
-
-    layers = dict(frozen["layers"])
-    for name in [name for name in layers if name + DOWN in stacks]:
-        read = functools.partial(merged, layers[name])
-        layers[name] = _replaced(layers[name], tensors["layers", name], read)
-    return frozen | adapters | {"layers": layers}
-
-
-def from_masters(model: Decoder, params: PyTree, state: PyTree) -> PyTree:
-    """`params`, which it uses up, with its bfloat16 leaves rounded anew from their masters."""
-    tensors, has_corrections = tensors_by_leaf(model), hasattr(state, "corrections")
-
-    def rounded(weight: jax.Array, stored: jax.Array, tensor: Tensor) -> np.ndarray:
-        master = np.array(fetched(stored, tensor))
-        if has_corrections:  # With 8-bit state, a master is stored as its distance from its weight.
-            bits = fetched(weight, tensor).astype(np.float32).view(np.int32)
-            master = (bits + master).view(np.float32)
-        return rounding.to_bfloat16(master, rounding.seeded_by(tensor))
-
-    def renewed(path: jax.tree_util.KeyPath, weight: jax.Array, stored: jax.Array) -> jax.Array:
-        if weight.dtype == np.float32:  # An adapter.
-            return weight
-        keys = tuple(entry.key for entry in path)  # pyright: ignore[reportAttributeAccessIssue]
-        return _replaced(weight, tensors[keys], functools.partial(rounded, weight, stored))
-
-    masters = state.corrections if has_corrections else state.master.weights
-    return jax.tree.map_with_path(renewed, params, masters)
-
-
-def _replaced(
-    leaf: jax.Array, tensors: list[Tensor], read: Callable[[Tensor], np.ndarray]
-) -> jax.Array:
-    """Deletes `leaf` before it places its successor, so the device needs no more room."""
-    like = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
-    values = assembled(like, tensors, read)
-    leaf.delete()
-    return placed(values, like)

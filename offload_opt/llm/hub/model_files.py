@@ -13,7 +13,9 @@ import numpy as np
 from offload_opt import Trainer
 from offload_opt.llm.console import InputError, say
 from offload_opt.llm.data import files
+from offload_opt.llm.data.dataset import Rows
 from offload_opt.llm.data.encoding import Encoder, Source
+from offload_opt.llm.data.examples import Examples
 from offload_opt.llm.data.fields import Fields
 from offload_opt.llm.data.messages import read_messages
 from offload_opt.llm.hub import export, loading, stored
@@ -109,18 +111,15 @@ class ModelFiles:
         if not 0 < seq_len <= self.model.context:
             raise InputError(f"A row must have from 1 to {self.model.context:,} tokens.")
         self._encoder.forget_notes()
-        encoded = self._encoder.read(Source(pathlib.Path(path), seq_len))
-        examples = [example for record in encoded for example in record.examples]
+        examples = Examples.read(self._encoder, [Source(pathlib.Path(path), seq_len)])
         for note in self._encoder.notes:
             say(note)
         if not examples:
             raise InputError(f"{path} has nothing to learn in rows of {seq_len:,} tokens.")
-        rows = np.full((len(examples), seq_len + 1), ~0, np.int32)
-        for row, example in zip(rows, examples, strict=True):
-            row[: len(example)] = example
-        if max(rows.max(), ~rows.min()) >= self.model.vocab:
+        if examples.largest_token >= self.model.vocab:
             raise InputError(f"{path} has a token that the model does not know. Remove it.")
-        return rows
+        rows = Rows(examples, np.arange(len(examples)), seq_len, pack=False)
+        return next(rows.in_batches(len(rows))).tokens
 
     def export(self, trainer: Trainer, folder: Path) -> None:
         """Writes the trainer's `params` for Transformers, as `finetune --export` does.
@@ -132,5 +131,4 @@ class ModelFiles:
         has_masters = any(hasattr(trainer.state, name) for name in ("master", "corrections"))
         if has_masters and params["embed"].dtype == jnp.bfloat16:
             params = loading.from_masters(self.model, params, trainer.state)
-        with stored.opened(self._source) as weights:
-            export.write(self._source, weights, export.Tuned(self.model, params), folder)
+        export.write(self._source, export.Tuned(self.model, params), folder)

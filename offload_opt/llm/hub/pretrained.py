@@ -17,7 +17,8 @@ from offload_opt.llm.models.decoder import Decoder
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
-ADAPTER, GENERATION = "adapter_config.json", "generation_config.json"
+GENERATION = "generation_config.json"
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 TEMPLATE, PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
 NAMED_TEMPLATES = "additional_chat_templates"
@@ -146,10 +147,7 @@ class Pretrained:
             )
         own = read.chat_template
         if not (own.get("default") if isinstance(own, dict) else own):
-            self._require_to_have_no_template()
+            # These raise if it may have a template that an offline cache lacks.
+            self.files.find(TEMPLATE, needed=True)
+            self.files.find(PROCESSOR_TEMPLATE, needed="text_config" in self.config)
         return read  # pyright: ignore[reportReturnType]
-
-    def _require_to_have_no_template(self) -> None:
-        """Raises if it may have one that an offline cache lacks."""
-        self.files.find(TEMPLATE, needed=True)
-        self.files.find(PROCESSOR_TEMPLATE, needed="text_config" in self.config)

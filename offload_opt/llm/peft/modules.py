@@ -13,7 +13,7 @@ from offload_opt.llm.models import lora
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.tensors import EMBEDDING, HEAD, Tensor
 
-WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
+PREFIX = "base_model.model."
 ALL_LINEAR = "all-linear"
 WHOLE = {"embed_tokens": EMBEDDING, "lm_head": HEAD}
 """The modules that can be trained beside the adapters, with their tensors."""
@@ -87,11 +87,6 @@ def beside_vision(name: str) -> str:
     return re.sub(r"^model\.", "model.language_model.", name)
 
 
-def is_named(name: str, target: str) -> bool:
-    """PEFT's rule for an entry of a list."""
-    return f".{name}".endswith(f".{target}")
-
-
 def targeted(model: Decoder, targets: Iterable[str]) -> frozenset[str]:
     """The tensors that `targets` name: by a module's last names, or by a regular expression."""
     modules = fused(lora.adaptable(model))
@@ -121,7 +116,9 @@ def _targeted_by(target: str, modules: Iterable[Module]) -> Iterator[str]:
         raise InputError(f"--lora-target-modules {target!r:.80}: {error}.") from None
 
     def matches(name: str) -> bool:
-        return any(is_named(x, target) or pattern.fullmatch(x) for x in (name, beside_vision(name)))
+        # PEFT takes an entry of a list as the end of a name, and a lone string as a pattern.
+        spellings = name, beside_vision(name)
+        return any(f".{x}".endswith(f".{target}") or pattern.fullmatch(x) for x in spellings)
 
     for module in modules:
         if module.is_of_experts:

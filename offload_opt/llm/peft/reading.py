@@ -12,13 +12,14 @@ from safetensors import SafetensorError, safe_open
 
 from offload_opt.llm.console import InputError
 from offload_opt.llm.declaring import as_flag, checked
-from offload_opt.llm.hub.pretrained import ADAPTER, read_json
+from offload_opt.llm.hub.pretrained import ADAPTER, ADAPTER_WEIGHTS, read_json
+from offload_opt.llm.hub.stored import Entry, entries_in, without_vision
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.aliases import PyTree
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.parts import DOWN, UP
 from offload_opt.llm.peft import modules
-from offload_opt.llm.peft.modules import PREFIX, WEIGHTS, WHOLE, Module
+from offload_opt.llm.peft.modules import PREFIX, WHOLE, Module
 from offload_opt.llm.settings import Settings
 
 _UNDERSTOOD = {
@@ -53,16 +54,17 @@ def adopted(settings: Settings) -> Settings:
         if getattr(settings, name) != own[name]:
             raise InputError(f"{folder} has {as_flag(name)} {own[name]:g}. Leave that flag out.")
     own = {name: value for name, value in own.items() if name not in settings.decided}
-    stored = set(map(_plain_name, _opened(folder).keys()))
+    stored = set(map(_plain_name, _entries(folder)))
     whole = tuple(x for x in WHOLE if WHOLE[x] in stored or x in settings.lora_modules_to_save)
     return dataclasses.replace(settings, **own, lora_modules_to_save=whole)
 
 
-def _opened(folder: pathlib.Path) -> safe_open:
+def _entries(folder: pathlib.Path) -> dict[str, Entry]:
+    path = folder / ADAPTER_WEIGHTS
     try:
-        return safe_open(folder / WEIGHTS, "numpy")
+        return {entry.name: entry for entry in entries_in(safe_open(path, "numpy"))}
     except SafetensorError as error:
-        raise InputError(f"{folder / WEIGHTS} is damaged ({error}). Copy it again.") from None
+        raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
 
 
 def _refuse(folder: pathlib.Path, what: str) -> NoReturn:
@@ -73,7 +75,7 @@ def _refuse(folder: pathlib.Path, what: str) -> NoReturn:
 
 
 def _config(folder: pathlib.Path) -> dict[str, Any]:
-    for name in (ADAPTER, WEIGHTS):
+    for name in (ADAPTER, ADAPTER_WEIGHTS):
         if not (folder / name).is_file():
             raise InputError(
                 f"{folder} has no {name}. Give a folder from PEFT's save_pretrained(). For an "
@@ -89,12 +91,10 @@ def _config(folder: pathlib.Path) -> dict[str, Any]:
 def _rank_and_alpha(folder: pathlib.Path, config: dict[str, Any]) -> tuple[int, float]:
     """The greatest rank, and the alpha that gives it the scale that all modules must share."""
     try:
-        usual = config["r"], config["lora_alpha"]
+        rank, alpha = config["r"], config["lora_alpha"]
         ranks, alphas = (dict(config.get(f"{x}_pattern") or {}) for x in ("rank", "alpha"))
-        pairs = [
-            usual,
-            *((ranks.get(x, usual[0]), alphas.get(x, usual[1])) for x in ranks | alphas),
-        ]
+        pairs = [(rank, alpha)]
+        pairs += [(ranks.get(name, rank), alphas.get(name, alpha)) for name in ranks | alphas]
         power = 0.5 if config.get("use_rslora") else 1
         scales = [alpha / rank**power for rank, alpha in pairs]
         rank, alpha = max(pairs)
@@ -109,9 +109,8 @@ class Start:
     """The tensors of an adapter, checked against a model. They are read only when asked for."""
 
     def __init__(self, folder: pathlib.Path, model: Decoder, rank: int) -> None:
-        self._folder, self._model, self._file = folder, model, _opened(folder)
-        keys = self._file.keys()
-        self._shapes = {key: tuple(self._file.get_slice(key).get_shape()) for key in keys}
+        self._folder, self._model, self._entries = folder, model, _entries(folder)
+        self._shapes = {key: entry.shape for key, entry in self._entries.items()}
         self._modules = dict(self._with_factors(rank))
         self._whole = dict(self._saved_whole())
         known = {*self._modules, *map(_second, self._modules), *self._whole}
@@ -121,7 +120,7 @@ class Start:
                 "Check --model, or give as --model what PEFT's merge_and_unload() makes of them."
             )
         if not self._modules:
-            raise InputError(f"{folder / WEIGHTS} holds no adapter.")
+            raise InputError(f"{folder / ADAPTER_WEIGHTS} holds no adapter.")
 
     @property
     def adapted(self) -> frozenset[str]:
@@ -164,7 +163,7 @@ class Start:
         """PEFT unties the embedding from the head when it trains either, unless told not to."""
         if not (self._model.tied and self._whole):
             return
-        first, *others = map(self._file.get_tensor, self._whole)
+        first, *others = (self._entries[key].read() for key in self._whole)
         keeps_tied = not others and _config(self._folder).get("ensure_weight_tying")
         if not (keeps_tied or (others and np.array_equal(first, others[0]))):
             _refuse(self._folder, "modules_to_save that untie the model's head from its embedding")
@@ -186,7 +185,7 @@ class Start:
         return params | whole | {"layers": layers}
 
     def _read(self, key: str) -> np.ndarray:
-        values = self._file.get_tensor(key).astype(np.float32)
+        values = self._entries[key].read().astype(np.float32)
         if not np.isfinite(values).all():
             raise InputError(f"{key} in {self._folder} is not finite. Give an earlier adapter.")
         return values
@@ -197,5 +196,4 @@ def _second(key: str) -> str:
 
 
 def _plain_name(key: str) -> str:
-    """As in a model without vision. Transformers has nested the two parts in both orders."""
-    return re.sub(r"^(model\.)?language_model\.", r"\1", key.removeprefix(PREFIX))
+    return without_vision(key.removeprefix(PREFIX))

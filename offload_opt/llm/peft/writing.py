@@ -10,7 +10,6 @@ import numpy as np
 
 from offload_opt.llm import processes
 from offload_opt.llm.hub import loading
-from offload_opt.llm.hub.pretrained import Pretrained
 from offload_opt.llm.hub.stored import Stored
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.aliases import PyTree
@@ -22,7 +21,6 @@ from offload_opt.llm.peft.modules import PREFIX, WHOLE, Module
 
 @dataclasses.dataclass(frozen=True)
 class Adapter:
-    source: Pretrained
     stored: Stored
     model: Decoder
     params: PyTree
@@ -37,12 +35,12 @@ class Adapter:
         """Experts are apart or fused as in the model's own files."""
         found = []
         for module in modules.fused(lora.adapted(self.model, self.options)):
-            is_apart = not self.stored.locations[module.tensors[0].name].part
+            is_apart = not self.stored.located[module.tensors[0].name].part
             found += map(Module.of, module.tensors) if is_apart else [module]
         return found
 
     def _named(self, name: str) -> str:
-        return modules.beside_vision(name) if "text_config" in self.source.config else name
+        return modules.beside_vision(name) if "text_config" in self.stored.source.config else name
 
     def _whole(self) -> dict[str, str]:
         """The part of `WHOLE` that was trained. Of a tied model, that is both or neither."""
@@ -57,14 +55,13 @@ class Adapter:
         # Joined matrices have a higher rank, and a higher alpha keeps their scale.
         joined = {x.name.rpartition(".")[2]: len(x.grid[0]) for x in own if len(x.grid[0]) > 1}
         has_experts = any(".experts." in x.name for x in own)
-        is_local = not self.source.revision
+        source = self.stored.source
+        base = source.name if source.revision else str(source.files.path.resolve())
         return {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": (
-                str(self.source.files.path.resolve()) if is_local else self.source.name
-            ),
-            "revision": self.source.revision,
+            "base_model_name_or_path": base,
+            "revision": source.revision,
             "inference_mode": True,
             "r": self.rank,
             "lora_alpha": alpha,
@@ -80,9 +77,9 @@ class Adapter:
 
     def _targets(self, wanted: Iterable[Module], own: Collection[Module]) -> list[str]:
         """The shortest names for `wanted` by which PEFT finds nothing that has no adapter."""
-        with_adapters = {self.stored.locations[x.name].name for m in own for x in m.tensors}
+        with_adapters = {self.stored.located[x.name].name for m in own for x in m.tensors}
         taken = set()
-        for name in set(self.stored) - with_adapters:
+        for name in self.stored.entries.keys() - with_adapters:
             if not name.startswith("mtp."):  # Transformers does not load those.
                 # In Gemma 4's towers, a q_proj is a wrapper around a module named "linear".
                 taken.update(_endings(name.removesuffix(".weight").removesuffix(".linear")))
@@ -110,7 +107,7 @@ class Adapter:
         by_leaf = loading.tensors_by_leaf(self.model)
         for name in self._whole().values():
             (tensor,) = by_leaf[(lora.whole_leaf(self.model, name),)]
-            values = tensor.turned(loading.fetched(tensor.leaf(self.params), tensor))
+            values = tensor.turned(loading.fetched(self.params, tensor))
             yield PREFIX + self._named(name), values
 
 
