@@ -25,9 +25,9 @@ def pytest_configure(config):
 
     import jax
 
-    from offload_opt._compiler.ir import verify
+    from tests.support import verifying
 
-    verify.AFTER_EACH_PASS = True
+    verifying.between_passes()
     if not config.getoption("--accelerator"):
         jax.config.update("jax_disable_most_optimizations", True)  # Halves LLVM's time.
     elif jax.default_backend() == "cpu":

@@ -19,7 +19,7 @@ from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Graph, Node, Value, ancestors
 from offload_opt._compiler.ir.update import Facts, Ports, Strategy, Update
 from offload_opt._compiler.passes import branches
-from offload_opt._compiler.tracing import replay, trace
+from offload_opt._compiler.tracing import replay
 from offload_opt._flat import Flat, PyTree
 from offload_opt._optimizer.staging import Traced
 
@@ -58,7 +58,7 @@ def resumed(update: Update, on_host: set[Value]) -> Update:
     state = set(update.state) | on_host
     return dataclasses.replace(
         update,
-        graph=trace.without_dead_code(rest),
+        graph=rest.without_dead_code(),
         ports=Ports([value in state for value in inputs], update.ports.outputs),
         facts=update.facts | Facts(kept=on_host),  # They are not state, so they take no result.
     )

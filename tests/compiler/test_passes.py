@@ -44,8 +44,12 @@ def names(nodes):
     return [node.name for node in nodes]
 
 
+def work_of(program):
+    return [work for group in program.groups for work in group.work]
+
+
 def regions(program):
-    return [step for step in program.work() if isinstance(step, Region)]
+    return [step for step in work_of(program) if isinstance(step, Region)]
 
 
 def scheduled(fn, **strategy):
@@ -94,7 +98,7 @@ def test_a_primitive_with_no_rule_runs_on_the_device():
 def test_unchanged_state_goes_around_regions():
     (region,) = regions(scheduled(lambda x, s: (x, s + x)))
     assert not region.to_device
-    assert not list(scheduled(lambda x, s: (x, s)).work())
+    assert not work_of(scheduled(lambda x, s: (x, s)))
 
 
 def test_work_after_a_cond_moves_into_its_branches():
@@ -216,7 +220,7 @@ def test_pieces_give_the_whole_leafs_result(hosted, shape, spec, explicit):
         typed = set(graph.inputs[1:3])
         program = schedule(graph, ports, Strategy(limits=limits), backend=backend, host_typed=typed)
         order_is_hidden = hosted and spec is not None and not explicit and shape[-1] < 512
-        work = list(program.work())
+        work = work_of(program)
         looped = (
             any(isinstance(x, Pieces) and x.hosted for x in work)
             if hosted

@@ -1,5 +1,6 @@
 """Finds which operands and results of control flow should be in host memory."""
 
+from collections.abc import Mapping
 from itertools import compress
 
 from offload_opt._compiler.analysis import rules
@@ -30,6 +31,12 @@ def find(graph: Graph, ports: Ports) -> dict[Node, Ports]:
             found[node] = Ports(inputs, outputs)
             on_host.update(compress(node.outputs, outputs))
     return found
+
+
+def host_results(found: Mapping[Node, Ports]) -> set[Value]:
+    return {
+        value for node, ports in found.items() for value in compress(node.outputs, ports.outputs)
+    }
 
 
 def _between(graph: Graph, old: set[Value], new: set[Value]) -> set[Value]:

@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterable, Mapping
 from scipy.cluster.hierarchy import DisjointSet
 
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value, readers
+from offload_opt._compiler.ir.graph import Graph, Node, Value
 
 _Slot = tuple[int, int]
 """A phase and a lane."""
@@ -100,14 +100,13 @@ def _postpone(graph: Graph, slots: dict[Node, _Slot]) -> None:
 
     So `decay * moment` waits for the clipped gradient, and a leaf visits the host once.
     """
-    read_by = readers(graph)
     last_phase: dict[int, int] = {}
     for phase, lane in slots.values():
         last_phase[lane] = max(phase, last_phase.get(lane, 0))
     for node in reversed(graph.nodes):
         lane = slots[node][1]
         if lane >= 0 and rules.can_be_cut(node):
-            later = (slots[reader] for reader in read_by.get(node.outputs[0], ()))
+            later = (slots[reader] for reader in graph.readers[node.outputs[0]])
             deadlines = (phase if other == lane else phase - 1 for phase, other in later)
             slots[node] = (min(deadlines, default=last_phase[lane]), lane)
 

@@ -29,7 +29,7 @@ def known_shards(nodes: Iterable[Node], given: Mapping[Value, Shard]) -> dict[Va
 def _sharded_alike(node: Node) -> Mapping[Value, Value]:
     if node.update is None:
         return control_flow.passed_on(node)
-    operands = dict(zip(node.update.graph.inputs, node.inputs, strict=True))
+    operands = node.operands()
     return {node.outputs[at]: operands[like] for at, like in node.update.sharded_like.items()}
 
 

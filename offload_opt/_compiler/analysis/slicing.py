@@ -4,7 +4,6 @@ A slice keeps its rank: it is the array's share along one axis, the layer axis.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -16,9 +15,12 @@ from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, Array, Shape, Type
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Node, Value
+from offload_opt._compiler.ir.update import Slab
 from offload_opt._compiler.tracing import replay
 
 Axis = int | None
+Read = tuple[Value, Axis]
+"""An operand, and the axis along which it is cut. None if it is taken whole."""
 
 _REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
     "reduce_and": lax.bitwise_and,
@@ -38,6 +40,9 @@ class Cut:
     inputs: tuple[Axis, ...]
     output: Axis
     """If None, each layer gives a part of the result, and `combine` joins two parts."""
+
+    def reads(self, node: Node) -> list[Read]:
+        return list(zip(node.inputs, self.inputs, strict=True))
 
     def divides(self, node: Node, count: int) -> bool:
         """Whether each of the axes of `node` that it cuts has `count` equal parts."""
@@ -80,9 +85,8 @@ def from_result(node: Node, axis: int) -> Cut | None:
         spec = getattr(params.get("sharding") or params.get("dst_sharding"), "spec", ())
         if node.name in _AS_IS and axis < len(spec) and spec[axis] is not None:
             return None
-        return Cut(
-            tuple(axis if v.shape[axis:][:1] == (length,) else None for v in node.inputs), axis
-        )
+        has_layers = [value.shape[axis:][:1] == (length,) for value in node.inputs]
+        return Cut(tuple(axis if has else None for has in has_layers), axis)
     match node.name:
         case "iota":
             return Cut((), axis)
@@ -128,11 +132,7 @@ def _dot(node: Node, position: int, axis: int) -> Cut:
 
 def sliced(value: Value, axis: Axis, layers: int) -> Type:
     """The type of one layer of `value`."""
-    if axis is None:
-        return value.aval
-    return value.aval.update(
-        shape=(*value.shape[:axis], value.shape[axis] // layers, *value.shape[axis + 1 :])
-    )
+    return value.aval if axis is None else Slab(value, axis, layers).type
 
 
 def run(node: Node, cut: Cut, operands: Sequence[Array], index: Array, layers: int) -> Array:
@@ -154,11 +154,8 @@ def no_parts(node: Node) -> Array:
     """What `combine` starts from. A narrow float is summed in 32 bits, as XLA sums it."""
     aval = node.outputs[0].aval
     is_real = jnp.issubdtype(aval.dtype, jnp.floating)
-    dtype = (
-        jnp.promote_types(aval.dtype, jnp.float32)
-        if is_real and aval.dtype.itemsize > 1
-        else aval.dtype
-    )
+    is_widened = is_real and aval.dtype.itemsize > 1
+    dtype = jnp.promote_types(aval.dtype, jnp.float32) if is_widened else aval.dtype
     zeros = blank(aval.update(dtype=dtype))
     if node.name in ("reduce_max", "reduce_min") and dtype != jnp.bool_:
         low, high = (-jnp.inf, jnp.inf) if is_real else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
@@ -170,13 +167,13 @@ def combine(node: Node, total: Array, part: Array) -> Array:
     return _REDUCTIONS.get(node.name, lax.add)(total, part.astype(total.dtype))
 
 
-def blank(aval: Type) -> Array:
+def blank(aval: Type, fill: Callable[..., Array] = jnp.zeros) -> Array:
     """An array of this type, to write slices into.
 
     XLA allocates one in host memory, and fills in nothing, once it sees slices sent there.
     """
     sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-    return hints.retag(jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding), aval.memory_space)
+    return hints.retag(fill(aval.shape, aval.dtype, out_sharding=sharding), aval.memory_space)
 
 
 def blank_like(x: Array, value: Value) -> Array:
@@ -194,15 +191,12 @@ def start_of(index: Array, size: int) -> Array:
 
 
 def read_from(whole: Array, start: Array, size: int, axis: int) -> Array:
-    return _exact(lax.dynamic_slice_in_dim)(whole, start, size, axis)
+    return lax.dynamic_slice_in_dim(whole, start, size, axis, allow_negative_indices=False)
 
 
 def write(whole: Array, x: Array, index: Array, axis: int) -> Array:
     size, sharding = jax.typeof(x).shape[axis], jax.typeof(x).sharding
     if sharding.mesh.explicit_axes and jax.typeof(whole).sharding.mesh.empty:
         whole = jax.sharding.reshard(whole, sharding)  # Outside `set_mesh`, a fill has no mesh.
-    return _exact(lax.dynamic_update_slice_in_dim)(whole, x, start_of(index, size), axis)
-
-
-def _exact(fn: Callable[..., Array]) -> Callable[..., Array]:
-    return functools.partial(fn, allow_negative_indices=False)
+    start = start_of(index, size)
+    return lax.dynamic_update_slice_in_dim(whole, x, start, axis, allow_negative_indices=False)

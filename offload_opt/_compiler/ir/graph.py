@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -67,6 +69,8 @@ class Node:
     """For a loop whose length is known."""
     source: SourceInfo | None = None
     """Replaces the equation's, which knows nothing of the calls that it was inlined from."""
+    owner: Node | None = None
+    """While an update is opened into the step around it, the marker that this node came from."""
 
     @property
     def name(self) -> str:
@@ -76,22 +80,38 @@ class Node:
     def values(self) -> list[Value]:
         return self.inputs + self.outputs
 
+    @property
+    def can_be_rewritten(self) -> bool:
+        """Whether it is a marker that takes its operands as its graph does: not under `vmap`."""
+        return self.update is not None and not self.eqn.params["batches"]
+
     def as_update(self) -> Update:
         assert self.update is not None, f"{self.name} is not a marker"
         return self.update
+
+    def operands(self) -> dict[Value, Value]:
+        """For a marker: the operand that each input of its update stands for."""
+        return dict(zip(self.as_update().graph.inputs, self.inputs, strict=True))
+
+    def gradients(self) -> list[Value]:
+        """For a marker: the operands that its update takes as gradients."""
+        known = self.as_update().facts.gradients
+        return [operand for inner, operand in self.operands().items() if inner in known]
 
     def renamed(self, names: Mapping[Value, Value]) -> Node:
         """With each of its values that is in `names` replaced."""
         if names.keys().isdisjoint(self.values):
             return self
-        inputs, outputs = ([names.get(v, v) for v in x] for x in (self.inputs, self.outputs))
-        return self.rewired(inputs, outputs)
+        return self.rewired(renamed(self.inputs, names), renamed(self.outputs, names))
+
+    def copied(self, names: dict[Value, Value]) -> Node:
+        """The same with new results, which are added to `names`."""
+        names.update((value, value.twin()) for value in self.outputs)
+        return self.renamed(names)
 
     def rewired(self, inputs: list[Value], outputs: list[Value] | None = None) -> Node:
         outputs = self.outputs if outputs is None else outputs
-        return Node(
-            self.eqn, inputs, outputs, self.bodies, self.rare, self.update, self.turns, self.source
-        )
+        return dataclasses.replace(self, inputs=inputs, outputs=outputs)
 
 
 class Names:
@@ -110,16 +130,12 @@ class Names:
     def __call__(self, values: Iterable[Value]) -> str:
         return " ".join(map(self.of, values))
 
-    def node(self, node: Node) -> str:
-        operands = self(node.inputs)
-        return f"{self(node.outputs)} = {node.name} {operands}".strip()
-
 
 def indented(record: object) -> list[str]:
     return [f"  {line}" for line in str(record).splitlines()]
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes in an order that can run."""
 
@@ -131,6 +147,30 @@ class Graph:
     def ends(self) -> list[Value]:
         return self.inputs + self.outputs
 
+    @property
+    def markers(self) -> list[Node]:
+        """Those that a rewrite of the step may change."""
+        return [node for node in self.nodes if node.can_be_rewritten]
+
+    @functools.cached_property
+    def makers(self) -> dict[Value, Node]:
+        return makers(self.nodes)
+
+    @functools.cached_property
+    def readers(self) -> Mapping[Value, list[Node]]:
+        """The nodes that read each value. A value that nothing reads has an empty list."""
+        table = collections.defaultdict(list)
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                table[value].append(node)
+        return table
+
+    def with_nodes(self, nodes: list[Node]) -> Graph:
+        return Graph(self.inputs, nodes, self.outputs)
+
+    def without_dead_code(self) -> Graph:
+        return self.with_nodes(ancestors(self.nodes, self.outputs, effects=True))
+
     def walk(self) -> Iterator[Node]:
         """Every node, with those of nested bodies."""
         for node in self.nodes:
@@ -141,7 +181,8 @@ class Graph:
     def show(self, names: Names, prefix: Callable[[Node], str] = lambda _: "") -> str:
         lines = [f"in {names(self.inputs)}"]
         for node in self.nodes:
-            lines.append(prefix(node) + names.node(node))
+            operands = names(node.inputs)  # First, so that they get the lower numbers.
+            lines.append(prefix(node) + f"{names(node.outputs)} = {node.name} {operands}".strip())
             for inner in [node.update] if node.update else node.bodies:
                 lines += indented(inner)
         return "\n".join([*lines, f"out {names(self.outputs)}"])
@@ -150,24 +191,26 @@ class Graph:
         return self.show(Names())
 
 
-def free_values(nodes: Sequence[Node]) -> list[Value]:
-    """What `nodes` read and do not make, in order of first use and without literals."""
-    made = {value for node in nodes for value in node.outputs}
-    read = (value for node in nodes for value in node.inputs)
-    return list(dict.fromkeys(v for v in read if v not in made and not v.literal))
+def renamed(values: Iterable[Value], names: Mapping[Value, Value]) -> list[Value]:
+    return [names.get(value, value) for value in values]
+
+
+def read_by(nodes: Iterable[Node]) -> list[Value]:
+    return [value for node in nodes for value in node.inputs]
+
+
+def made_by(nodes: Iterable[Node]) -> list[Value]:
+    return [value for node in nodes for value in node.outputs]
 
 
 def makers(nodes: Iterable[Node]) -> dict[Value, Node]:
     return {value: node for node in nodes for value in node.outputs}
 
 
-def readers(graph: Graph) -> dict[Value, list[Node]]:
-    """The nodes that read each value."""
-    table: dict[Value, list[Node]] = {}
-    for node in graph.nodes:
-        for value in dict.fromkeys(node.inputs):
-            table.setdefault(value, []).append(node)
-    return table
+def free_values(nodes: Sequence[Node]) -> list[Value]:
+    """What `nodes` read and do not make, in order of first use and without literals."""
+    made = set(made_by(nodes))
+    return [v for v in dict.fromkeys(read_by(nodes)) if v not in made and not v.literal]
 
 
 def alternate(
@@ -199,11 +242,13 @@ def alternate(
     return level
 
 
-def ancestors(nodes: Sequence[Node], values: Iterable[Value]) -> list[Node]:
-    """Those of `nodes` that `values` are computed from, in order."""
+def ancestors(
+    nodes: Sequence[Node], values: Iterable[Value], *, effects: bool = False
+) -> list[Node]:
+    """Those of `nodes` that `values` need, in order. With `effects`, also all that those need."""
     needed, found = set(values), []
     for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs):
+        if (effects and node.eqn.effects) or not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
             found.append(node)
     return found[::-1]

@@ -38,6 +38,19 @@ class Op:
 
     @property
     def label(self) -> str:
+        match self:
+            case Compute() | Nested():
+                return self.node.name
+            case Apply():
+                return self.name
+            case Wait():
+                return f"wait[{self.holds}]"
+            case HostCall():
+                return str(self.region)
+            case Repeat():
+                return f"repeat[{self.loop.count}]"
+            case PieceLoop():
+                return str(self.pieces)
         return type(self).__name__.lower()
 
 
@@ -47,10 +60,6 @@ class Compute(Op):
 
     node: Node
 
-    @property
-    def label(self) -> str:
-        return self.node.name
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Apply(Op):
@@ -58,10 +67,6 @@ class Apply(Op):
 
     name: str
     fn: Callable[..., Array]
-
-    @property
-    def label(self) -> str:
-        return self.name
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,10 +76,6 @@ class Wait(Op):
     holds: Literal["readers", "maker", "merging"]
     """What it holds back: their readers, the work that makes them, or only XLA, from merging the
     host call that reads them with the one that makes the others."""
-
-    @property
-    def label(self) -> str:
-        return f"wait[{self.holds}]"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -139,10 +140,6 @@ class HostCall(Crossing):
     expendable: frozenset[Value]
     """The device operands whose buffers our XLA pass may give to results."""
 
-    @property
-    def label(self) -> str:
-        return str(self.region)
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Repeat(Crossing):
@@ -151,24 +148,13 @@ class Repeat(Crossing):
     loop: Loop
     bodies: Sequence[Program]
 
-    @property
-    def label(self) -> str:
-        return f"repeat[{self.loop.count}]"
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PieceLoop(Crossing):
     """A TPU's loop over the pieces of one large leaf."""
 
     pieces: Pieces
-    tiled: bool
-    row_major: frozenset[Value]
-    """The operands of its region that the device lays out first."""
     marks: Marks
-
-    @property
-    def label(self) -> str:
-        return str(self.pieces)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -181,10 +167,6 @@ class Nested(Op):
     node: Node
     bodies: Sequence[Program]
     shared: int = 0
-
-    @property
-    def label(self) -> str:
-        return self.node.name
 
 
 def bodies_of(op: Op) -> Sequence[Program]:
@@ -203,8 +185,6 @@ class Obstacle:
     is_unwanted: bool = False
     """Whether the user asked to keep it off the device."""
     parked: bool = False
-    marker: Node | None = None
-    """The update that holds `node`, whose own traceback may end there."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -216,6 +196,15 @@ class Program:
     """What it was compiled from, unless it is a step."""
     obstacles: Sequence[Obstacle] = ()
     """For a step."""
+
+    def without_dead_ops(self) -> Program:
+        needed, live = set(self.outputs), []
+        for op in reversed(self.ops):
+            has_effects = isinstance(op, Compute | Nested) and op.node.eqn.effects
+            if has_effects or not needed.isdisjoint(op.outputs):
+                needed.update(op.inputs)
+                live.append(op)
+        return dataclasses.replace(self, ops=live[::-1])
 
     def __str__(self) -> str:
         names, versions, seen = Names(), dict[Slot, int](), dict[tuple[Value, bool], int]()
@@ -238,13 +227,3 @@ class Program:
             for body in bodies_of(op):
                 lines += indented(body)
         return "\n".join([*lines, f"out {show(self.outputs)}"])
-
-
-def without_dead_ops(program: Program) -> Program:
-    needed, live = set(program.outputs), []
-    for op in reversed(program.ops):
-        has_effects = isinstance(op, Compute | Nested) and op.node.eqn.effects
-        if has_effects or not needed.isdisjoint(op.outputs):
-            needed.update(op.inputs)
-            live.append(op)
-    return dataclasses.replace(program, ops=live[::-1])

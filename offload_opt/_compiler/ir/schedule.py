@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -34,6 +34,10 @@ class Region:
     def link_bytes(self, value: Value) -> int:
         narrow = self.narrowed.get(value)
         return value.nbytes if narrow is None else value.size * narrow.itemsize
+
+    def takes_layout_hint(self, value: Value, widest: int) -> bool:
+        """Whether the elements of this operand cross the link in at most `widest` bytes."""
+        return self.link_bytes(value) <= widest * value.size
 
     def __str__(self) -> str:
         return f"host({' '.join(node.name for node in self.nodes)})"
@@ -66,8 +70,12 @@ class Pieces:
     axis: int
     """The axis of `view` that counts pieces."""
     nodes: list[Node]
-    hosted: list[Work] | None
+    hosted: list[Work] | None = None
     """The same work around one region. If None, the slices are streamed through the device."""
+    tiled: bool = False
+    """Whether that region sees its arrays as tiles."""
+    row_major: Sequence[Value] = ()
+    """The operands of that region that the device lays out first."""
 
     def __str__(self) -> str:
         return f"{self.view[self.axis]} pieces({_describe(self.hosted or self.nodes)})"
@@ -132,10 +140,6 @@ class Group:
 class Schedule:
     update: Update
     groups: list[Group]
-
-    def work(self) -> Iterator[Work]:
-        for group in self.groups:
-            yield from group.work
 
     def __str__(self) -> str:
         return "\n".join(f"group {n}: {_describe(g.work)}" for n, g in enumerate(self.groups))

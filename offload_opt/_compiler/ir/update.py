@@ -48,6 +48,9 @@ class Strategy:
     """Gradients of this many elements wait for other gradients in host memory. None: never."""
     limits: Limits = Limits()
 
+    def parks(self, gradient: Value) -> bool:
+        return self.parks_from is not None and gradient.size >= self.parks_from
+
 
 @dataclasses.dataclass(frozen=True)
 class Ports:
@@ -103,6 +106,13 @@ class Facts:
             shards, *map(standing_for, (self.on_host, self.kept, self.weights, self.gradients))
         )
 
+    def slab(self, whole: Value, axis: int, count: int) -> "Slab | None":
+        """None if that axis is sharded, since a slice of it could need a collective."""
+        shard = self.shards.get(whole)
+        if whole.aval.sharding.spec[axis] or (shard and shard.shape[axis] != whole.shape[axis]):
+            return None
+        return Slab(whole, axis, count, shard and shard.spec)
+
     def __or__(self, other: "Facts") -> "Facts":
         return Facts(
             {**self.shards, **other.shards},
@@ -141,8 +151,8 @@ class Turn:
     index: Value
     slabs: Mapping[Value, Slab]
     """The inputs of the graph that are only a part of their operand."""
-    writes: Mapping[int, Value]
-    """By position, the results that are written over an input's slab."""
+    writes: Sequence[Value]
+    """The inputs over whose slabs the first results are written."""
     has_room: bool = False
     """Whether the device can hold all of the turn's state at once. The backward pass sets the
     step's peak, so a turn of the forward pass can."""
@@ -193,19 +203,19 @@ class Update:
         """The results in host memory."""
         return list(itertools.compress(self.graph.outputs, self.ports.outputs))
 
+    def with_graph(self, graph: Graph, **changes: object) -> "Update":
+        return dataclasses.replace(self, graph=graph, **changes)
+
     def with_inputs(self, extra: Sequence[Value], **changes: object) -> "Update":
         """With more operands, which its graph does not read."""
         graph = Graph([*self.graph.inputs, *extra], self.graph.nodes, self.graph.outputs)
         ports = Ports([*self.ports.inputs, *[False] * len(extra)], self.ports.outputs)
-        return dataclasses.replace(self, graph=graph, ports=ports, **changes)
+        return self.with_graph(graph, ports=ports, **changes)
 
     def results(self) -> list[Value]:
         """What it returns: the graph's outputs, or the arrays that they are written into."""
-        results = list(self.graph.outputs)
-        if self.turn:
-            for position, target in self.turn.writes.items():
-                results[position] = self.turn.slabs[target].whole
-        return results
+        wholes = [self.turn.slabs[x].whole for x in self.turn.writes] if self.turn else []
+        return wholes + self.graph.outputs[len(wholes) :]
 
     def __repr__(self) -> str:
         return f"Update({len(self.graph.nodes)} nodes)"

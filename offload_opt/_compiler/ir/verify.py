@@ -1,16 +1,10 @@
-"""Rejects a record that a pass has got wrong, before XLA aborts on it or trains wrongly."""
+"""Rejects a program that a pass has got wrong, before XLA aborts on it or trains wrongly."""
 
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from offload_opt._backends import hints
 from offload_opt._compiler.ir import program as ops
-from offload_opt._compiler.ir.graph import Graph, Value
 from offload_opt._compiler.ir.program import Op, Program, Slot
-
-AFTER_EACH_PASS = False
-"""The tests turn this on. Users pay for one check, of the finished program."""
-Record = TypeVar("Record")
 
 
 class CompilerFault(RuntimeError):
@@ -20,48 +14,22 @@ class CompilerFault(RuntimeError):
         )
 
 
-def verify(program: Program, *, pinned: bool = True) -> Program:
-    """Returns `program`. Unless it has been `pinned`, its crossings need no pins yet."""
-    _require_definitions(program)
-    _require_no_stale_reads(program)
-    if pinned:
-        _require_pins(program)
+def verify(program: Program) -> Program:
+    """Returns `program`."""
+    require_definitions(program)
+    require_no_stale_reads(program)
+    _require_pins(program)
     for op in program.ops:
         for body in ops.bodies_of(op):
-            verify(body, pinned=pinned)
+            verify(body)
     return program
-
-
-def after_a_pass(record: Record) -> Record:
-    """Returns `record`: a program with no pins yet, a graph, or anything that holds a graph."""
-    if AFTER_EACH_PASS and isinstance(record, Program):
-        verify(record, pinned=False)
-    elif AFTER_EACH_PASS:
-        holder = getattr(record, "update", record)
-        _verify_graph(getattr(holder, "graph", holder))  # pyright: ignore[reportArgumentType]
-    return record
-
-
-def _verify_graph(graph: Graph) -> None:
-    defined = set(graph.inputs)
-
-    def require(values: Iterable[Value], reader: str) -> None:
-        if any(value not in defined and value.constant is None for value in values):
-            raise CompilerFault(f"{reader} reads a value that nothing defines")
-
-    for node in graph.nodes:
-        require(node.inputs, node.name)
-        defined.update(node.outputs)
-        for inner in [node.update.graph] if node.update else node.bodies:
-            _verify_graph(inner)
-    require(graph.outputs, "the result")
 
 
 def _with_return(program: Program) -> list[Op]:
     return [*program.ops, ops.Apply(program.outputs, [], "the result", lambda *results: results[0])]
 
 
-def _require_definitions(program: Program) -> None:
+def require_definitions(program: Program) -> None:
     defined = set(program.inputs)
     for op in _with_return(program):
         for slot in op.inputs:
@@ -70,7 +38,7 @@ def _require_definitions(program: Program) -> None:
         defined.update(op.outputs)
 
 
-def _require_no_stale_reads(program: Program) -> None:
+def require_no_stale_reads(program: Program) -> None:
     overwritten: set[Slot] = set()
     for op in _with_return(program):
         if not overwritten.isdisjoint(_data_of(op)):

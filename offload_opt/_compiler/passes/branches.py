@@ -14,19 +14,10 @@ from collections.abc import Collection, Mapping
 
 from offload_opt._backends.record import Backend
 from offload_opt._compiler.analysis import control_ports, rules
-from offload_opt._compiler.ir.graph import (
-    Graph,
-    Node,
-    Value,
-    ancestors,
-    derived,
-    followers,
-    free_values,
-    makers,
-)
+from offload_opt._compiler.ir import graph as graphs
+from offload_opt._compiler.ir.graph import Graph, Node, Value, ancestors, derived, made_by
 from offload_opt._compiler.ir.update import Update
 from offload_opt._compiler.tracing import control_flow
-from offload_opt._compiler.tracing.trace import without_dead_code
 
 
 def fill(update: Update, backend: Backend) -> Graph:
@@ -34,9 +25,7 @@ def fill(update: Update, backend: Backend) -> Graph:
     graph = update.graph
     if any(map(rules.is_rowwise, graph.nodes)):
         graph = _widen_inside(graph)  # Or no `cond` would seem to read the state.
-    state = set(update.state)
-    for node, ports in control_ports.find(graph, update.ports).items():
-        state.update(itertools.compress(node.outputs, ports.outputs))
+    state = control_ports.host_results(control_ports.find(graph, update.ports)).union(update.state)
     # No work moves in if it would make its `cond` wait for more of the pending inputs.
     start = _first_cond_starts(graph, update.ready) if backend.rewrites_steps else 0
     pending = {value for value, time in update.ready.items() if time > start}
@@ -52,11 +41,11 @@ def fill(update: Update, backend: Backend) -> Graph:
         if backend.rewrites_steps and not cond.rare:
             # Work on state moves too, such as adding the updates to master weights. It ends at
             # what the update returns.
-            fixed = device_results.intersection(makers(nodes[at + 1 :]))
+            fixed = device_results.intersection(made_by(nodes[at + 1 :]))
             fixed |= state.intersection(cond.outputs, graph.outputs)
         not_awaited = derived(nodes[:at], pending - _needed_by(cond, nodes[:at]))
         nodes = _grow(cond, nodes, graph.outputs, fixed, not_awaited)
-    graph = Graph(graph.inputs, nodes, graph.outputs)
+    graph = graph.with_nodes(nodes)
     return _widen_inside(graph) if backend.rewrites_steps else graph
 
 
@@ -71,7 +60,7 @@ def _first_cond_starts(graph: Graph, ready: Mapping[Value, float]) -> float:
 
 def _needed_by(cond: Node, nodes: list[Node]) -> set[Value]:
     """Its operands, and all that `nodes` compute them from."""
-    return {value for node in (*ancestors(nodes, cond.inputs), cond) for value in node.inputs}
+    return set(graphs.read_by([*ancestors(nodes, cond.inputs), cond]))
 
 
 def _grow(
@@ -80,18 +69,18 @@ def _grow(
     """Copies into each branch the work on its results that reads nothing `fixed` or `late`."""
     inside = {value for value in cond.outputs if value.shape and value not in fixed}
     late = {*late, *fixed, *cond.outputs} - inside
-    before, moved, after = followers(nodes, cond, inside, late, rules.can_be_cut)
+    before, moved, after = graphs.followers(nodes, cond, inside, late, rules.can_be_cut)
     if not moved:
         return nodes
-    needed = {*outputs, *free_values(after)}
-    results = [value for value in makers([cond, *moved]) if value in needed]
+    needed = {*outputs, *graphs.free_values(after)}
+    results = [value for value in made_by([cond, *moved]) if value in needed]
     passed = {*cond.outputs, *cond.inputs[1:]}
-    extra = [value for value in free_values(moved) if value not in passed]
+    extra = [value for value in graphs.free_values(moved) if value not in passed]
     bodies = []
     for body, operands in control_flow.bodies_with_operands(cond):
         inputs = body.inputs + [value.twin() for value in extra]
         inner = dict(zip(operands + extra + cond.outputs, inputs + body.outputs, strict=True))
-        tail = [_copy(node, inner) for node in moved]
+        tail = [node.copied(inner) for node in moved]
         bodies.append(Graph(inputs, body.nodes + tail, [inner[value] for value in results]))
     return [*before, _with_bodies(cond.rewired(cond.inputs + extra, results), bodies), *after]
 
@@ -111,7 +100,7 @@ def hoist_reductions(update: Update) -> Graph:
     free = derived(graph.nodes, update.facts.gradients) - derived(graph.nodes, update.state)
     for node in graph.nodes:
         nodes += _hoisted(node, free) if _is_cond(node) and not node.rare else [node]
-    return without_dead_code(Graph(graph.inputs, nodes, graph.outputs))
+    return graph.with_nodes(nodes).without_dead_code()
 
 
 def _hoisted(cond: Node, free: Collection[Value]) -> list[Node]:
@@ -121,12 +110,12 @@ def _hoisted(cond: Node, free: Collection[Value]) -> list[Node]:
     for body, operands in control_flow.bodies_with_operands(cond):
         outer = {x: v for x, v in zip(body.inputs, operands, strict=True) if v in free}
         reductions = _reductions_of(body, set(outer))
-        early += [_copy(node, outer) for node in ancestors(body.nodes, reductions)]
+        early += [node.copied(outer) for node in ancestors(body.nodes, reductions)]
         hoisted.update((value, outer[value]) for value in reductions)
     bodies = []
     for body in cond.bodies:
         # Branches take the same operands, so each also takes the others' reductions, unread.
-        own = makers(body.nodes)
+        own = body.makers
         inputs = body.inputs + [value if value in own else value.twin() for value in hoisted]
         rest = [node for node in body.nodes if hoisted.keys().isdisjoint(node.outputs)]
         bodies.append(Graph(inputs, rest, body.outputs))
@@ -162,7 +151,7 @@ def _widen_inside(graph: Graph) -> Graph:
         nodes.append(node)
     if nodes == graph.nodes:
         return graph
-    return without_dead_code(Graph(graph.inputs, nodes, graph.outputs))
+    return graph.with_nodes(nodes).without_dead_code()
 
 
 def _with_casts_inside(cond: Node, casts: Mapping[Value, Node]) -> Node:
@@ -176,10 +165,10 @@ def _with_casts_inside(cond: Node, casts: Mapping[Value, Node]) -> Node:
         inner, names, nodes = dict(zip(narrow, inputs, strict=True)), {}, []
         for operand, old_input in zip(wide, body.inputs, strict=True):
             if operand not in inner:
-                nodes.append(_copy(casts[operand], inner))
+                nodes.append(casts[operand].copied(inner))
             names[old_input] = inner[operand]
         nodes += [node.renamed(names) for node in body.nodes]
-        bodies.append(Graph(inputs, nodes, [names.get(value, value) for value in body.outputs]))
+        bodies.append(Graph(inputs, nodes, graphs.renamed(body.outputs, names)))
     return _with_bodies(cond.rewired([index, *narrow]), bodies)
 
 
@@ -189,10 +178,4 @@ def _is_cond(node: Node) -> bool:
 
 
 def _with_bodies(cond: Node, bodies: list[Graph]) -> Node:
-    return dataclasses.replace(cond, bodies=tuple(map(without_dead_code, bodies)))
-
-
-def _copy(node: Node, names: dict[Value, Value]) -> Node:
-    """`node` for another graph, whose values `names` gives. Its new results are added to them."""
-    names.update((value, value.twin()) for value in node.outputs)
-    return node.renamed(names)
+    return dataclasses.replace(cond, bodies=tuple(map(Graph.without_dead_code, bodies)))

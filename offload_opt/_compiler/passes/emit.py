@@ -16,7 +16,7 @@ from offload_opt._compiler.ir import program as ops
 from offload_opt._compiler.ir.program import Program, Slot
 from offload_opt._compiler.ir.update import Slab
 from offload_opt._compiler.ir.verify import verify
-from offload_opt._compiler.passes import host_call, tpu_piece_loop
+from offload_opt._compiler.passes import host_call, tpu_pieces
 from offload_opt._compiler.tracing import control_flow, loops, replay
 
 
@@ -39,7 +39,7 @@ def _stage(op: ops.Op, xs: list[Array]) -> Sequence[Array]:
     count = len(op.outputs)
     match op:
         case ops.Compute():
-            return replay.run_node(op.node, xs, host=False)
+            return replay.run_node(op.node, xs)
         case ops.Apply():
             return [op.fn(*xs)]
         case ops.Wait(holds="readers"):
@@ -49,8 +49,7 @@ def _stage(op: ops.Op, xs: list[Array]) -> Sequence[Array]:
         case ops.Wait(holds="merging"):
             return [hints.apart_from(xs[0], xs[1:])]
         case ops.Outbound():
-            x = xs[0] if op.dtype is None else xs[0].astype(op.dtype)
-            return [hints.row_major(x) if op.row_major else x]
+            return [host_call.outbound(xs[0], op.dtype, op.row_major)]
         case ops.Pin():
             return [_pinned(op, *xs) if xs[1:] else xs[0]]
         case ops.Write():
@@ -66,7 +65,7 @@ def _stage(op: ops.Op, xs: list[Array]) -> Sequence[Array]:
             return host_call.run(op, xs)
         case ops.PieceLoop():
             with jax.named_scope("offload_pieces"):
-                return tpu_piece_loop.run(op, xs)
+                return tpu_pieces.run(op, xs)
         case ops.Repeat():
             with jax.named_scope("offload_pieces"):
                 return _repeat(op, xs)

@@ -138,10 +138,9 @@ class _Grouper:
             before = self._arrange(_joined(split.before for split in splits))
             after = self._arrange(_joined(split.after for split in splits))
             nodes = _joined(task.nodes for task in runs)
-            group = Group(
-                [*before, loop, *after], self.placed.results(nodes), self._is_hosted(nodes)
-            )
-            found |= {task: [] for task in runs} | {list(runs)[-1]: [group]}
+            results, hosted = self.placed.results(nodes), self._is_hosted(nodes)
+            found |= {task: [] for task in runs}
+            found[list(runs)[-1]] = [Group([*before, loop, *after], results, hosted)]
         return found
 
     def _runs(self, nodes: list[Node]) -> list[list[Node]]:

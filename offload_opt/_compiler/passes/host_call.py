@@ -1,8 +1,9 @@
 """Stages one region as a call to the host."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from offload_opt import _compat
@@ -10,7 +11,7 @@ from offload_opt._backends import hints, tiles
 from offload_opt._compat import DEVICE, HOST, Array, Type
 from offload_opt._compiler.analysis import slicing
 from offload_opt._compiler.ir.graph import Value
-from offload_opt._compiler.ir.program import HostCall
+from offload_opt._compiler.ir.program import HostCall, Marks
 from offload_opt._compiler.ir.schedule import Region
 from offload_opt._compiler.tracing import replay
 from offload_opt._hlo import proto
@@ -48,6 +49,12 @@ def run(op: HostCall, arrays: Sequence[Array]) -> list[Array]:
     return [tiles.unview(x) if slot.value.shape in op.tiled else x for x, slot in pairs]
 
 
+def outbound(x: Array, dtype: np.dtype | None, row_major: bool) -> Array:
+    """A device array in the form in which it should cross the link."""
+    x = x if dtype is None else x.astype(dtype)
+    return hints.row_major(x) if row_major else x
+
+
 def restore_type(x: Array, value: Value) -> Array:
     """Undoes the narrowing of a value that has crossed the link."""
     return x if jax.typeof(x).dtype == value.aval.dtype else x.astype(value.aval.dtype)
@@ -67,10 +74,7 @@ def compute(region: Region, operands: Sequence[Array], view: replay.View = None)
 
 
 def call(
-    region: Region,
-    body: Callable[..., Results],
-    operands: Sequence[Array],
-    marks: Mapping[str, str],
+    region: Region, body: Callable[..., Results], operands: Sequence[Array], marks: Marks
 ) -> Results:
     """Calls `body` on the host, where it sees device types."""
 

@@ -13,6 +13,7 @@ from offload_opt._compiler.analysis import slicing
 from offload_opt._compiler.ir import program as ops
 from offload_opt._compiler.ir.graph import Value
 from offload_opt._compiler.ir.program import Marks, Slot
+from offload_opt._compiler.ir.schedule import Loop, Pieces
 from offload_opt._compiler.ir.update import Slab, Update
 
 
@@ -53,13 +54,17 @@ class Ledger:
             # State that is typed as device memory still counts as the host's: a region takes it
             # from wherever it really is.
             (self.host if is_state or slot.on_host else self.device)[value] = slot
-        for position, target in turn.writes.items() if turn else ():
-            self.targets.setdefault(update.graph.outputs[position], self.given[target])
+        for result, target in zip(update.graph.outputs, turn.writes if turn else (), strict=False):
+            self.targets.setdefault(result, self.given[target])
 
     @property
     def index(self) -> Slot:
         assert self.update.turn is not None
         return self.given[self.update.turn.index]
+
+    def add(self, op: ops.Op) -> None:
+        self.ops.append(op)
+        self.define(op.outputs)
 
     def define(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
@@ -74,19 +79,14 @@ class Ledger:
             self.host[value] = slot if slot.on_host else self.store(slot, self.targets.get(value))
             return self.host[value]
         if value not in self.device:
-            self.device[value] = self._fetch(value)
+            (source,) = self.wait([self.host[value]], self.precursors())
+            slab = self.slabs.get(source)
+            inputs = [source, self.index] if slab else [source]
+            self.add(ops.Fetch(inputs, [Slot(value)], slab, self.overlap_marks()))
         elif slab := self.slabs.get(self.device[value]):
             cut = functools.partial(slicing.read, axis=slab.axis, count=slab.count)
-            whole, self.device[value] = self.device[value], Slot(value)
-            self.ops.append(ops.Apply([whole, self.index], [self.device[value]], "slice", cut))
+            self.add(ops.Apply([self.device[value], self.index], [Slot(value)], "slice", cut))
         return self.device[value]
-
-    def _fetch(self, value: Value) -> Slot:
-        (source,) = self.wait([self.host[value]], self.precursors())
-        slab, fetched = self.slabs.get(source), Slot(value)
-        inputs = [source, self.index] if slab else [source]
-        self.ops.append(ops.Fetch(inputs, [fetched], slab, self.overlap_marks()))
-        return fetched
 
     def store(self, slot: Slot, whole: Slot | None, **form: Any) -> Slot:
         """A host copy of `slot`, or the host array `whole` with `slot` as a slab of it."""
@@ -150,8 +150,9 @@ class Ledger:
         known = self.update.precursors
         return [self.given[known[value]] for value in self.next_inputs if value in known]
 
-    def loop_operands(self, values: Sequence[Value], on_host: Sequence[bool]) -> list[Slot]:
-        """For a loop over pieces, which waits until the caller has stopped reading them."""
-        operands = list(map(self.outbound, list(map(self.read, values, on_host))))
+    def around_a_loop(self, loop: Loop | Pieces) -> tuple[list[Slot], list[Slot]]:
+        """Its operands, which wait until the caller has stopped reading them, and its arrays."""
+        operands = list(map(self.read, loop.inputs, loop.ports.inputs))
+        operands = list(map(self.outbound, operands))
         following = self.precursors() or [self.read(value, False) for value in self.next_inputs]
-        return self.wait(operands, following)
+        return self.wait(operands, following), list(map(Slot, loop.buffers, loop.ports.outputs))

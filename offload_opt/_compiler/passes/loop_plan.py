@@ -11,7 +11,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from offload_opt._compat import DEVICE, Array, Shape, Type
 from offload_opt._compiler.analysis import rules, sharding
-from offload_opt._compiler.ir.graph import Node, Value, free_values
+from offload_opt._compiler.ir.graph import (
+    Node,
+    Value,
+    free_values,
+    made_by,
+)
 from offload_opt._compiler.ir.schedule import Loop, Schedule
 from offload_opt._compiler.ir.update import Ports, Slab, Update
 from offload_opt._compiler.passes.placement import Placement
@@ -63,12 +68,11 @@ def find(placed: Placement, nodes: list[Node], wanted: int) -> Run | None:
         return None
     shape, known = arrays[0].shape, placed.facts.shards
     shards: list[Shape] = [known[value].shape for value in arrays if value in known]
-    ways = [
-        math.lcm(*(length // shard[axis] for shard in shards))
-        if shards
-        else sharding.visible_devices(arrays[0].aval)
-        for axis, length in enumerate(shape[:-1] if any(map(rules.is_rowwise, nodes)) else shape)
-    ]
+    ways = [sharding.visible_devices(arrays[0].aval)] * len(shape)
+    if shards:
+        ways = [math.lcm(*(n // x[axis] for x in shards)) for axis, n in enumerate(shape)]
+    if any(map(rules.is_rowwise, nodes)):
+        ways = ways[:-1]  # A row stays whole.
     best, best_count = None, 0
     for axis, merged in _cuts(ways):
         run = Run(nodes, buffers, axis, ways[axis], merged)
@@ -131,8 +135,7 @@ def _one_turn(
     on_host: Mapping[Value, bool],
 ) -> Update:
     """It takes the arrays in `on_host`: the inputs, and then each result that has no buffer."""
-
-    totals = [node.outputs[0] for node in nodes if rules.is_total(node)]
+    totals = made_by(filter(rules.is_total, nodes))
 
     def piece_type(value: Value) -> Type:
         return slabs[value].type if value.shape else value.aval
@@ -146,16 +149,10 @@ def _one_turn(
                 every_axis = {"axes": tuple(range(piece.ndim))}
                 (known[result],) = replay.bind(node, [piece], changes=every_axis)
             else:
-                replay.run([node], known, host=False, view=lambda _, v=result: piece_type(v))
+                replay.run([node], known, view=lambda _, v=result: piece_type(v))
         return [known[value] for value in (*buffers, *totals)]
 
-    operands = [
-        extract.Operand(v, piece_type(v), slabs.get(v), flag) for v, flag in on_host.items()
-    ]
-    written = [old or new for new, old in buffers.items()]
-    writes = dict(enumerate(map(list(on_host).index, written)))
-    results_on_host = [on_host[value] for value in written] + [False] * len(totals)
+    operands = {v: extract.Operand(v, piece_type(v), slabs.get(v), on_host[v]) for v in on_host}
+    writes = [operands[old or new] for new, old in buffers.items()]
     strategy = placed.update.strategy
-    return extract.of_turn(
-        update_a_piece, operands, results_on_host, writes, strategy, placed.facts
-    )
+    return extract.of_turn(update_a_piece, list(operands.values()), writes, strategy, placed.facts)

@@ -11,19 +11,16 @@ What needs one gradient alone reads it while it is on the device. What needs all
     b2 = div b s              b2 = div pb* s
 """
 
-import dataclasses
 from collections.abc import Set
 
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value, derived, free_values, readers
+from offload_opt._compiler.ir.graph import Graph, Node, Value, ancestors, derived, free_values
 from offload_opt._compiler.ir.update import Facts, Update
 from offload_opt._compiler.tracing import link, trace
 
 
 def park(update: Update) -> Update:
-    graph, smallest = update.graph, update.strategy.parks_from
-    if smallest is None or update.turn:
-        return update
+    graph = update.graph
     of_one_gradient, waiting = _waiting(graph, update.facts.gradients - set(update.state))
     # Worth parking: what waiting nodes read, exists before the wait, and is not made from state.
     read_late = set(free_values(list(waiting)))
@@ -33,7 +30,7 @@ def park(update: Update) -> Update:
 
     def send_off(values: list[Value]) -> None:
         for value in values:
-            if value in candidates and value.shape and value.size >= smallest:
+            if value in candidates and value.shape and update.strategy.parks(value):
                 (parked[value],) = trace.splice(lambda x: [link.park(x)], [value], nodes)
 
     send_off(graph.inputs)
@@ -42,7 +39,7 @@ def park(update: Update) -> Update:
         send_off(node.outputs)
     # They are not state, so they take no result.
     facts = update.facts | Facts(kept=set(parked.values()))
-    return dataclasses.replace(update, graph=Graph(graph.inputs, nodes, graph.outputs), facts=facts)
+    return update.with_graph(graph.with_nodes(nodes), facts=facts)
 
 
 def _waiting(graph: Graph, gradients: Set[Value]) -> tuple[set[Value], set[Node]]:
@@ -58,8 +55,36 @@ def _waiting(graph: Graph, gradients: Set[Value]) -> tuple[set[Value], set[Node]
         elif found:
             source.update(dict.fromkeys(node.outputs, found.pop()))
     # Elementwise work that only serves waiting nodes waits too, so its operand is what is parked.
-    read_by, returned = readers(graph), set(graph.outputs)
+    returned = set(graph.outputs)
     for node in filter(rules.can_be_cut, reversed(graph.nodes)):
-        if node.outputs[0] not in returned and waiting.issuperset(read_by.get(node.outputs[0], ())):
+        if node.outputs[0] not in returned and waiting.issuperset(graph.readers[node.outputs[0]]):
             waiting.add(node)
     return set(source), waiting
+
+
+def recompute_for_reductions(update: Update) -> Update:
+    """Gives a reduction of large host arrays its own copy of the elementwise work before it.
+
+    At the cost of a second pass, the reduction and the later work can then each run in pieces, and
+    no array between them is held whole on the device.
+
+        t = add sum* g*             t1 = add sum* g*
+        n = reduce_sum t      ->    n = reduce_sum t1
+        u = div t n                 t = add sum* g*
+                                    u = div t n
+    """
+    graph, piece = update.graph, update.strategy.limits.smallest_piece
+    returned, from_host = set(graph.outputs), set(update.state)
+    elementwise, nodes = list[Node](), list[Node]()
+    for node in graph.nodes:
+        arrays = [value for value in node.inputs if value.shape]
+        reads_only_the_host = from_host.issuperset(arrays)
+        if reads_only_the_host and rules.can_be_cut(node) and node.outputs[0] not in returned:
+            elementwise.append(node)
+            from_host.update(node.outputs)
+        elif reads_only_the_host and rules.is_total(node) and arrays[0].nbytes > piece:
+            copies: dict[Value, Value] = {}
+            nodes += [earlier.copied(copies) for earlier in ancestors(elementwise, arrays)]
+            node = node.renamed(copies)
+        nodes.append(node)
+    return update.with_graph(graph.with_nodes(nodes).without_dead_code())

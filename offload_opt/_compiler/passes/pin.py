@@ -62,7 +62,7 @@ def pin(program: Program, backend: Backend, outer: Mapping[Value, Slot] | None =
     for position, state in program.update.sharded_like.items() if program.update else ():
         if hints.has_hidden_sharding(state.aval):
             results[position] = add_pin(results[position], _Like(finder.given[state]))
-    return ops.without_dead_ops(dataclasses.replace(program, ops=written, outputs=results))
+    return dataclasses.replace(program, ops=written, outputs=results).without_dead_ops()
 
 
 class _Finder:

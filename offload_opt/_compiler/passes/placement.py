@@ -2,12 +2,17 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 
-from offload_opt._compiler.analysis import buffers, sharding, weights
+from offload_opt._compiler.analysis import buffers, control_ports, sharding, weights
 from offload_opt._compiler.analysis.lanes import Task
-from offload_opt._compiler.ir.graph import Names, Node, Value, readers
+from offload_opt._compiler.ir.graph import (
+    Names,
+    Node,
+    Value,
+    made_by,
+    read_by,
+)
 from offload_opt._compiler.ir.update import Facts, Ports, Update
 from offload_opt._compiler.tracing import link
 
@@ -25,10 +30,6 @@ class Placement:
     """An array of this many elements counts as part of a leaf."""
 
     @functools.cached_property
-    def readers(self) -> dict[Value, list[Node]]:
-        return readers(self.update.graph)
-
-    @functools.cached_property
     def returned(self) -> set[Value]:
         return set(self.update.graph.outputs)
 
@@ -41,14 +42,11 @@ class Placement:
 
     @functools.cached_property
     def made_on_host(self) -> set[Value]:
-        return {value for node in self.host for value in node.outputs}
+        return set(made_by(self.host))
 
     @functools.cached_property
     def starts_on_host(self) -> set[Value]:
-        found = set(self.update.state)
-        for node, ports in self.device_control.items():
-            found.update(itertools.compress(node.outputs, ports.outputs))
-        return found
+        return control_ports.host_results(self.device_control).union(self.update.state)
 
     @functools.cached_property
     def ends_on_host(self) -> set[Value]:
@@ -57,13 +55,9 @@ class Placement:
     @functools.cached_property
     def on_device(self) -> set[Value]:
         """The values that the device needs."""
-        plain = (
-            n
-            for n in self.update.graph.nodes
-            if n not in self.host and n not in self.device_control
-        )
-        read = {value for node in plain for value in node.inputs}
-        return read | {value for value, on_host in self._handed_on() if not on_host}
+        others = self.host.union(self.device_control)
+        read = read_by(node for node in self.update.graph.nodes if node not in others)
+        return {*read, *(value for value, on_host in self._handed_on() if not on_host)}
 
     def _handed_on(self) -> Iterator[tuple[Value, bool]]:
         yield from zip(self.update.graph.outputs, self.update.ports.outputs, strict=True)
@@ -84,12 +78,9 @@ class Placement:
 
     def results(self, nodes: Sequence[Node]) -> list[Value]:
         """What `nodes` make for the rest of the graph."""
-        members = set(nodes)
+        members, readers = set(nodes), self.update.graph.readers
         return [
-            value
-            for node in nodes
-            for value in node.outputs
-            if value in self.returned or not members.issuperset(self.readers.get(value, ()))
+            v for v in made_by(nodes) if v in self.returned or not members.issuperset(readers[v])
         ]
 
     def buffers_for_a_loop(self, nodes: Sequence[Node]) -> dict[Value, Value | None] | None:

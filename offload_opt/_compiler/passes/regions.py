@@ -12,7 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from offload_opt._compiler.analysis import buffers, rules, sharding
-from offload_opt._compiler.ir.graph import Node, Value, alternate, free_values
+from offload_opt._compiler.ir.graph import (
+    Node,
+    Value,
+    alternate,
+    free_values,
+    read_by,
+)
 from offload_opt._compiler.ir.schedule import Region, Send, Work
 from offload_opt._compiler.passes.placement import Placement
 
@@ -39,15 +45,15 @@ def arrange(
 
 
 def _region(placed: Placement, nodes: list[Node]) -> Region:
-    members = set(nodes)
+    members, readers = set(nodes), placed.update.graph.readers
     inputs, results = free_values(nodes), placed.results(nodes)
     if not any(value.shape for value in inputs):
         # Such a call needs an operand to wait on, and one that XLA cannot see is constant.
-        inputs += dict.fromkeys(v for node in nodes for v in node.inputs if v.literal)
+        inputs += dict.fromkeys(value for value in read_by(nodes) if value.literal)
 
     def stays(value: Value) -> bool:
         """Whether it is new state, or a later region reads it."""
-        later = (node for node in placed.readers.get(value, ()) if node not in members)
+        later = (node for node in readers[value] if node not in members)
         return value in placed.ends_on_host or not placed.host.isdisjoint(later)
 
     to_host = [value for value in results if value.shape and stays(value)]
@@ -57,7 +63,7 @@ def _region(placed: Placement, nodes: list[Node]) -> Region:
 
     def is_spent(_: Value, old: Value) -> bool:
         """Whether `old` is state that nothing needs after this region, so it can be overwritten."""
-        unread = members.issuperset(placed.readers[old]) and old not in placed.returned
+        unread = members.issuperset(readers[old]) and old not in placed.returned
         return old in placed.starts_on_host and old not in placed.facts.kept and unread
 
     state = [value for value in to_host if value in placed.ends_on_host]

@@ -31,16 +31,18 @@ def rewrite(update: Update, backend: Backend) -> Update:
     if backend.rewrites_steps and has_large_leaf:
         graph = merge_equal_nodes(graph)  # A loop over pieces would store each copy whole.
     if strategy.control_flow in ("auto", "around"):
-        graph = branches.fill(dataclasses.replace(update, graph=graph), backend)
-    update = dataclasses.replace(update, graph=copy_cheap_nodes(graph), strategy=strategy)
-    if strategy.parks_from is not None and not backend.rewrites_steps:
+        graph = branches.fill(update.with_graph(graph), backend)
+    update = update.with_graph(copy_cheap_nodes(graph), strategy=strategy)
+    if strategy.parks_from is None or update.turn:
+        return update
+    if not backend.rewrites_steps:
         warnings.warn(
             f'gradients="host" is not on yet for the {backend.platform} backend, so gradients wait '
             "on the device. The results are the same.",
             stacklevel=1,
         )
         return update
-    return parking.park(update)
+    return parking.recompute_for_reductions(parking.park(update))
 
 
 def copy_cheap_nodes(graph: Graph) -> Graph:
@@ -98,7 +100,7 @@ def merge_equal_nodes(graph: Graph) -> Graph:
                 continue
         nodes.append(node)
     # Callers know a result by its value, so the node that stayed makes it under that name.
-    return Graph(graph.inputs, [node.renamed(result_of) for node in nodes], graph.outputs)
+    return graph.with_nodes([node.renamed(result_of) for node in nodes])
 
 
 def _computation(node: Node, uniform: Mapping[Value, Value]) -> Hashable:

@@ -1,25 +1,28 @@
-"""Plans and orders a TPU's loop over the pieces of one large leaf. `tpu_piece_loop` stages it.
+"""Plans and stages a TPU's loop over the pieces of one large leaf, which it updates in place.
 
 Its host calls write their own slices, which a TPU can do with no help from our XLA pass. It stays
 apart from `tracing.loops` until the TPU compiler can check a change.
 """
 
-import itertools
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 
-from offload_opt._backends import tiles
+import jax
+from jax import lax
+
+from offload_opt._backends import hints, tiles
 from offload_opt._backends.record import Backend
-from offload_opt._compat import Shape
-from offload_opt._compiler.analysis import rules, sharding
-from offload_opt._compiler.ir import program as ops
+from offload_opt._compat import DEVICE, Array, Shape
+from offload_opt._compiler.analysis import rules, sharding, slicing
 from offload_opt._compiler.ir.graph import Node, Value, free_values
-from offload_opt._compiler.ir.program import Slot
+from offload_opt._compiler.ir.program import PieceLoop
 from offload_opt._compiler.ir.schedule import Pieces, Region, Work
 from offload_opt._compiler.ir.update import Ports
-from offload_opt._compiler.passes import order_calls
-from offload_opt._compiler.passes.ledger import Ledger
+from offload_opt._compiler.passes import host_call
 from offload_opt._compiler.passes.placement import Placement
-from offload_opt._hlo import proto
+from offload_opt._compiler.tracing import replay
+
+Arrays = dict[Value, Array]
 
 
 def plan(
@@ -29,9 +32,9 @@ def plan(
     if any(map(rules.is_rowwise, run)):
         return None
     inputs, results = free_values(run), placed.results(run)
-    view = _view([value for value in inputs + results if value.shape], wanted, backend.tiled)
+    found = _view([value for value in inputs + results if value.shape], wanted, backend.tiled)
     buffers = placed.buffers_for_a_loop(run)
-    if view is None or buffers is None:
+    if found is None or buffers is None:
         return None
     starts, ends = placed.starts_on_host, placed.ends_on_host
     ports = Ports([value in starts for value in inputs], [value in ends for value in results])
@@ -44,7 +47,14 @@ def plan(
         and placed.on_device.isdisjoint(starts.intersection(inputs))
         and placed.made_on_host.isdisjoint(inputs)
     )
-    return Pieces(inputs, ports, buffers, *view, run, work if is_contained else None)
+    order, view, axis = found
+    if not is_contained:
+        return Pieces(inputs, ports, buffers, order, view, axis, run)
+    state, unknown = [v for v in inputs if v in starts], dict.fromkeys(inputs + results)
+    tiled = backend.tiled and axis < len(view) - 2 and bool(tiled_shapes(run, state, unknown))
+    widest, (call,) = backend.widest_layout_hint, calls
+    row_major = [v for v in call.inputs if v.shape and call.takes_layout_hint(v, widest)]
+    return Pieces(inputs, ports, buffers, order, view, axis, run, work, tiled, row_major)
 
 
 def _view(values: Sequence[Value], wanted: int, tiled: bool) -> tuple[Shape, Shape, int] | None:
@@ -75,23 +85,108 @@ def _view(values: Sequence[Value], wanted: int, tiled: bool) -> tuple[Shape, Sha
     return best and (order, *best)
 
 
-def add(ledger: Ledger, pieces: Pieces) -> None:
-    backend, operands = ledger.backend, ledger.loop_operands(pieces.inputs, pieces.ports.inputs)
-    results = list(map(Slot, pieces.buffers, pieces.ports.outputs))
-    state = list(itertools.compress(pieces.inputs, pieces.ports.inputs))
-    unknown_shards = dict.fromkeys([*pieces.inputs, *pieces.buffers])
-    is_tiled = (
-        backend.tiled
-        and pieces.hosted is not None
-        and pieces.axis < len(pieces.view) - 2
-        and bool(order_calls.tiled_shapes(pieces.nodes, state, unknown_shards))
-    )
-    row_major: set[Value] = set()
-    for call in (x for x in pieces.hosted or () if isinstance(x, Region)):
-        arrays = (value for value in call.inputs if value.shape)
-        row_major.update(v for v in arrays if order_calls.takes_layout_hint(backend, call, v))
-    marks = backend.marks(proto.MARK)
-    ledger.ops.append(
-        ops.PieceLoop(operands, results, pieces, is_tiled, frozenset(row_major), marks)
-    )
-    ledger.define(results)
+def tiled_shapes(
+    nodes: Sequence[Node], state: Sequence[Value], shards: Mapping[Value, Shape | None]
+) -> frozenset[Shape]:
+    """The shapes of host arrays among `state` that `nodes` can work on in tiles.
+
+    `shards` holds all their operands and results, each with a shard's shape if that is known.
+    """
+    if not all(map(rules.is_elementwise, nodes)):
+        return frozenset()
+    shapes: set[Shape] = {value.shape for value in state if len(value.shape) > 1}
+    # Narrower types have other tiles, which differ between chips.
+    shapes -= {value.shape for value in state if value.itemsize != 4}
+    for value, shard in shards.items():
+        if value.shape in shapes and not tiles.has_whole_tiles(value.aval, shard):
+            shapes.remove(value.shape)
+    return frozenset(shapes)
+
+
+def run(loop: PieceLoop, operands: Sequence[Array]) -> list[Array]:
+    """The loop's results, from operands that are in the memory that its ports name."""
+    pieces = loop.pieces
+    turn = _streamed_turn if pieces.hosted is None else _hosted_turn
+    view, unview = (tiles.view, tiles.unview) if pieces.tiled else (lambda x: x,) * 2
+    views = {
+        value: view(x.transpose(pieces.order).reshape(pieces.view)) if value.shape else x
+        for value, x in zip(pieces.inputs, operands, strict=True)
+    }
+    first = next(views[value] for value in pieces.inputs if value.shape)
+    start = [
+        slicing.blank_like(first, result) if buffer is None else views[buffer]
+        for result, buffer in pieces.buffers.items()
+    ]
+
+    def body(index: Array, carry: list[Array]) -> list[Array]:
+        wholes = dict(zip(pieces.buffers, carry, strict=True))
+        inputs = views | {b: wholes[r] for r, b in pieces.buffers.items() if b is not None}
+        written = turn(loop, index, inputs, wholes)
+        return [written[result] for result in pieces.buffers]
+
+    results = lax.fori_loop(0, pieces.view[pieces.axis], body, start)
+    stored_shape = [pieces.nodes[0].outputs[0].shape[axis] for axis in pieces.order]
+    back = [pieces.order.index(axis) for axis in range(len(pieces.order))]
+    return [unview(x).reshape(stored_shape).transpose(back) for x in results]
+
+
+def _slices(pieces: Pieces, index: Array, inputs: Arrays) -> Arrays:
+    return {
+        v: slicing.read_from(x, index, 1, pieces.axis) if v.shape else x for v, x in inputs.items()
+    }
+
+
+def _piece_view(slices: Arrays) -> replay.View:
+    piece = next(jax.typeof(x) for value, x in slices.items() if value.shape)
+    return lambda _: piece
+
+
+def _streamed_turn(loop: PieceLoop, index: Array, inputs: Arrays, wholes: Arrays) -> Arrays:
+    pieces = loop.pieces
+    known = {v: hints.move(x, DEVICE) for v, x in _slices(pieces, index, inputs).items()}
+    replay.run(pieces.nodes, known, view=_piece_view(known))
+    written = {}
+    for value, whole in wholes.items():
+        piece = hints.move(known[value], jax.typeof(whole).memory_space)
+        written[value] = slicing.write(whole, piece, index, pieces.axis)
+    return written
+
+
+def _hosted_turn(loop: PieceLoop, index: Array, inputs: Arrays, wholes: Arrays) -> Arrays:
+    pieces, written = loop.pieces, dict[Value, Array]()
+    known = _slices(pieces, index, inputs)
+    view = _piece_view(known)
+    stored = {value for value, x in inputs.items() if hints.is_on_host(x)}
+
+    def in_place(region: Region, index: Array, *operands: Array) -> host_call.Results:
+        """Host code, which takes the state whole and writes its own slices."""
+        given = dict(zip(region.inputs, operands, strict=True))
+        state = {value: x for value, x in given.items() if value in stored}
+        sliced = given | _slices(pieces, index, state)
+        to_host, to_device = host_call.compute(region, list(sliced.values()), view)
+        targets = [given[pieces.buffers[value] or value] for value in region.to_host]
+        pairs = zip(targets, to_host, strict=True)
+        return [slicing.write(whole, x, index, pieces.axis) for whole, x in pairs], to_device
+
+    def operand(region: Region, value: Value) -> Array:
+        if value in stored:
+            return inputs[value]
+        return host_call.outbound(
+            known[value], region.narrowed.get(value), value in pieces.row_major
+        )
+
+    for part in pieces.hosted or ():
+        if isinstance(part, Node):
+            replay.run([part], known, view=view)
+            continue
+        assert isinstance(part, Region)
+        operands = [index, *(operand(part, value) for value in part.inputs)]
+        body = functools.partial(in_place, part)
+        to_host, to_device = host_call.call(part, body, operands, loop.marks)
+        written.update(zip(part.to_host, to_host, strict=True))
+        for value, x in zip(part.to_device, to_device, strict=True):
+            known[value] = host_call.restore_type(x, value)
+    for value, whole in wholes.items():
+        if value not in written:
+            written[value] = slicing.write(whole, known[value], index, pieces.axis)
+    return written

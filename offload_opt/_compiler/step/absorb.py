@@ -20,19 +20,30 @@ from jax.extend.core import primitives
 
 from offload_opt._backends import hints
 from offload_opt._compat import HOST
-from offload_opt._compiler.analysis import buffers, rules, sharding
-from offload_opt._compiler.ir.graph import Graph, Node, Value, ancestors, followers, free_values
-from offload_opt._compiler.ir.update import Ports, Shard, Update
-from offload_opt._compiler.step.reader import host_originals
+from offload_opt._compiler.analysis import buffers, copies, rules, sharding
+from offload_opt._compiler.ir.graph import (
+    Graph,
+    Node,
+    Value,
+    ancestors,
+    followers,
+    free_values,
+    made_by,
+    read_by,
+    renamed,
+)
+from offload_opt._compiler.ir.update import Ports, Shard
 from offload_opt._compiler.tracing import control_flow, extract
-from offload_opt._compiler.tracing.trace import without_dead_code
+
+Pairs = dict[Value, Value]
 
 
-def absorb(graph: Graph, markers: list[Node], shards: Mapping[Value, Shard]) -> Graph:
-    nodes = [part for node in graph.nodes for part in _one_array_each(node)]
-    graph = Graph(graph.inputs, nodes, graph.outputs)
-    for marker in markers:
-        originals = host_originals(graph, except_for=marker.inputs)
+def absorb(graph: Graph, shards: Mapping[Value, Shard]) -> Graph:
+    graph = graph.with_nodes([part for node in graph.nodes for part in _one_array_each(node)])
+    for marker in graph.markers:
+        originals = copies.originals(graph)
+        for operand in marker.inputs:  # The update has such a copy anyway.
+            originals.pop(operand, None)
         as_written = {_without_transfers(node, originals): node for node in graph.nodes}
         grown_graph, grown = _grow(graph, marker, as_written)
         if _sharded_otherwise(grown, shards).difference(marker.inputs):
@@ -44,16 +55,16 @@ def absorb(graph: Graph, markers: list[Node], shards: Mapping[Value, Shard]) -> 
 def _grow(graph: Graph, marker: Node, as_written: Mapping[Node, Node]) -> tuple[Graph, Node]:
     """The step and its new marker. The keys of `as_written` are nodes as it would hold them."""
     nodes = list(as_written)
-    can_move = _finishing(without_dead_code(Graph(graph.inputs, nodes, graph.outputs)))
+    can_move = _finishing(graph.with_nodes(nodes).without_dead_code())
     before, moved, after = followers(nodes, marker, marker.outputs, (), can_move.__contains__)
-    rest = without_dead_code(Graph([], [as_written[node] for node in after], graph.outputs)).nodes
-    needed = {*graph.outputs, *(value for node in rest for value in node.inputs)}
+    rest = ancestors([as_written[node] for node in after], graph.outputs, effects=True)
+    needed = {*graph.outputs, *read_by(rest)}
     moves_an_array = any(value.shape for node in moved for value in node.values)
     if not moves_an_array and not _has_a_spare_copy(marker, needed):
         return graph, marker
     grown = _with_nodes(marker, _helpers(before, marker, moved), moved, needed)
     nodes = [*(as_written[node] for node in before), grown, *rest]
-    return without_dead_code(Graph(graph.inputs, nodes, graph.outputs)), grown
+    return graph.with_nodes(nodes).without_dead_code(), grown
 
 
 def _one_array_each(node: Node) -> Iterator[Node]:
@@ -126,8 +137,7 @@ def _helpers(before: list[Node], marker: Node, moved: list[Node]) -> list[Node]:
 
 def _sharded_otherwise(marker: Node, shards: Mapping[Value, Shard]) -> set[Value]:
     """Host operands that may not be sharded like their leaf. Host code cannot reshard them."""
-    update = marker.as_update()
-    outer = dict(zip(update.graph.inputs, marker.inputs, strict=True))
+    update, outer = marker.as_update(), marker.operands()
     hidden = [value for value in update.state if hints.has_hidden_sharding(value.aval)]
     # The last of each leaf stands for it, so the optimizer's own state goes last.
     leaders = sharding.state_of_same_leaf(update.graph.nodes, hidden[::-1], hidden)
@@ -155,42 +165,40 @@ def _with_nodes(marker: Node, helpers: list[Node], moved: list[Node], needed: se
     update, added = marker.as_update(), [*helpers, *moved]
     inner = dict(zip(marker.values, update.graph.ends, strict=True))
     extra = [value for value in free_values(added) if value not in inner]
-    for value in [*extra, *(node.outputs[0] for node in added)]:
-        inner[value] = extract.without_memory(value)
+    inner.update((value, extract.without_memory(value)) for value in extra + made_by(added))
     refreshed = _refreshed(update.graph)
     nodes = [*update.graph.nodes, *(node.renamed(inner).renamed(refreshed) for node in added)]
-    results = [value for node in (marker, *moved) for value in node.outputs if value in needed]
-    new_inputs = [inner[value] for value in extra]
-    graph = Graph([*update.graph.inputs, *new_inputs], nodes, [inner[value] for value in results])
+    operands = marker.inputs + extra
+    results = [value for value in made_by([marker, *moved]) if value in needed]
+    new_inputs = renamed(extra, inner)
+    graph = Graph(update.graph.inputs + new_inputs, nodes, renamed(results, inner))
 
-    still_read = {inner[value] for value in marker.inputs + extra if value in needed}
-    kept = still_read & {*update.facts.kept, *new_inputs}
-    summed_here = {inner.get(value) for node in moved for value in node.inputs}
-    like, replaces = _inherited(update, marker, added, inner)
-    spent = {*marker.inputs, *extra} - needed
+    like, replaces = _inherited(marker, added, inner)
+    spent = set(operands) - needed
     stored = [v for v in results if v.host_typed and v.shape and v not in marker.outputs]
     for new, old in buffers.to_overwrite(added, stored, lambda _, old: old in spent).items():
         if old:  # As a new average replaces the old one, and not the weights that it follows.
             like[new] = replaces[inner[new]] = inner[old]
-    grown = dataclasses.replace(
-        update,
-        graph=without_dead_code(graph),
-        ports=Ports(
-            [*update.ports.inputs, *(value.host_typed for value in extra)],
-            [value.host_typed for value in results],
+
+    still_read = {inner[value] for value in operands if value in needed}
+    summed_here = set(renamed(read_by(moved), inner))
+    is_state = [*update.ports.inputs, *(value.host_typed for value in extra)]
+    grown = update.with_graph(
+        graph.without_dead_code(),
+        ports=Ports(is_state, [value.host_typed for value in results]),
+        facts=dataclasses.replace(
+            update.facts, kept=still_read & {*update.facts.kept, *new_inputs}
         ),
-        facts=dataclasses.replace(update.facts, kept=kept),
         replaces=replaces,
         sharded_like={at: like[value] for at, value in enumerate(results) if value in like},
         sums={value: x for value, x in update.sums.items() if value not in summed_here},
     )
-    return Node(marker.eqn, marker.inputs + extra, results, update=grown)
+    return Node(marker.eqn, operands, results, update=grown)
 
 
-def _inherited(
-    update: Update, marker: Node, added: list[Node], inner: dict[Value, Value]
-) -> tuple[dict[Value, Value], dict[Value, Value]]:
+def _inherited(marker: Node, added: list[Node], inner: Pairs) -> tuple[Pairs, Pairs]:
     """What each new result is sharded like, and the state that it replaces: as its operand."""
+    update = marker.as_update()
     like = {marker.outputs[at]: value for at, value in update.sharded_like.items()}
     replaces = dict(update.replaces)
     for node in added:
@@ -203,7 +211,7 @@ def _inherited(
     return like, replaces
 
 
-def _refreshed(graph: Graph) -> dict[Value, Value]:
+def _refreshed(graph: Graph) -> Pairs:
     """What a rare `cond` makes of a cache and its key. To keep the old would take a copy."""
     found = {}
     for cond in (node for node in graph.nodes if node.rare):

@@ -18,7 +18,15 @@ import jax.numpy as jnp
 from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, Array
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value, derived, makers, readers
+from offload_opt._compiler.ir.graph import (
+    Graph,
+    Node,
+    Value,
+    derived,
+    made_by,
+    read_by,
+    renamed,
+)
 from offload_opt._compiler.step import leaf_fetch
 from offload_opt._compiler.tracing import control_flow, link, trace
 
@@ -64,8 +72,8 @@ def _saved(graph: Graph) -> list[Value]:
     forward = [node for node in graph.nodes if not is_backward(node)]
     # An argument that was only cast or fetched, or updated, is a weight.
     work = (x for x in forward if not (_only_restates(x) or x.update))
-    made = derived(forward, [value for node in work for value in node.outputs])
-    read = (value for node in graph.nodes if is_backward(node) for value in node.inputs)
+    made = derived(forward, made_by(work))
+    read = read_by(filter(is_backward, graph.nodes))
     kept = set(graph.outputs)
     return [v for v in dict.fromkeys(read) if v in made and v not in kept and _can_be_sent(v)]
 
@@ -81,7 +89,6 @@ def _can_be_sent(value: Value) -> bool:
 
 def _passed_between_scans(graph: Graph, saved: Sequence[Value]) -> set[Value]:
     """Those that one scan stacks, and that the backward pass reads only a layer at a time."""
-    maker, read_by = makers(graph.nodes), readers(graph)
 
     def slices(node: Node, value: Value) -> bool:
         places = [at for at, operand in enumerate(node.inputs) if operand is value]
@@ -90,8 +97,8 @@ def _passed_between_scans(graph: Graph, saved: Sequence[Value]) -> set[Value]:
 
     found = set()
     for value in saved:
-        is_stacked = maker[value].name == "scan" and maker[value].bodies
-        if is_stacked and all(slices(x, value) for x in read_by[value] if is_backward(x)):
+        is_stacked = graph.makers[value].name == "scan" and graph.makers[value].bodies
+        if is_stacked and all(slices(x, value) for x in graph.readers[value] if is_backward(x)):
             found.add(value)
     return found
 
@@ -114,8 +121,7 @@ def _parked(
     paced: dict[Value, Value] = {}
     sent = {*stacks, *others}
     for node in graph.nodes:
-        inputs = copies if is_backward(node) else paced
-        nodes.append(node.rewired([inputs.get(value, value) for value in node.inputs]))
+        nodes.append(node.rewired(renamed(node.inputs, copies if is_backward(node) else paced)))
         for value in filter(sent.__contains__, node.outputs):
             parked[value], copies[value] = trace.splice(_there_and_back, [value], nodes)
             if value in stacks:
@@ -127,7 +133,7 @@ def _parked(
             if overdue:
                 (paced[value],) = trace.splice(_after, [value, *overdue], nodes)
             leaving.append(value)
-    return Graph(graph.inputs, nodes, graph.outputs), parked
+    return graph.with_nodes(nodes), parked
 
 
 def _there_and_back(x: Array) -> list[Array]:

@@ -7,15 +7,24 @@ p1 m1* = update g m* p    <->     m1* = add m* g       # each knows the marker t
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from offload_opt._compat import DEVICE, HOST
 from offload_opt._compiler.analysis import control_ports, rules, sharding, weights
-from offload_opt._compiler.ir.graph import Graph, Node, Value, ancestors, free_values
+from offload_opt._compiler.ir.graph import (
+    Graph,
+    Node,
+    Value,
+    ancestors,
+    free_values,
+    made_by,
+    read_by,
+    renamed,
+)
 from offload_opt._compiler.ir.update import Facts, Shard
 from offload_opt._compiler.passes import branches, rewrite
 from offload_opt._compiler.step import unroll
-from offload_opt._compiler.tracing import extract
+from offload_opt._compiler.tracing import extract, trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +33,6 @@ class FlatStep:
 
     graph: Graph
     facts: Facts
-    owner: Mapping[Node, Node]
-    """For the nodes of an update, its marker."""
     like: Mapping[Value, Value]
     """For the results of updates, the array that each replaces and is sharded like."""
     results: Collection[Value]
@@ -36,9 +43,10 @@ class FlatStep:
         on_host = {value for value in self.results if value.host_typed}
         return Facts(self.facts.shards).carried_over(self.like.items()) | Facts(on_host=on_host)
 
-    def runs(self, nodes: Sequence[Node]) -> Iterator[tuple[Node | None, list[Node]]]:
-        """`nodes` in stretches that came from one marker, or from none."""
-        return ((marker, list(run)) for marker, run in itertools.groupby(nodes, self.owner.get))
+
+def runs(nodes: Iterable[Node]) -> list[tuple[Node | None, list[Node]]]:
+    """`nodes` in stretches that came from one marker, or from none."""
+    return [(marker, list(run)) for marker, run in itertools.groupby(nodes, lambda x: x.owner)]
 
 
 def can_open(marker: Node) -> bool:
@@ -55,25 +63,24 @@ def can_open(marker: Node) -> bool:
 def open_markers(
     graph: Graph, markers: Collection[Node], shards: Mapping[Value, Shard]
 ) -> FlatStep:
-    nodes, renamed, facts = list[Node](), dict[Value, Value](), Facts()
-    owner, like, results = dict[Node, Node](), dict[Value, Value](), set[Value]()
+    step, facts = trace.Rewriter(graph), Facts()
+    like, results = dict[Value, Value](), set[Value]()
     for node in graph.nodes:
         if node not in markers:
-            nodes.append(node.renamed(renamed))
+            step.keep(node)
             continue
-        inlined, found = _inlined(node.renamed(renamed))
-        nodes += inlined.nodes
-        renamed.update(zip(node.outputs, inlined.outputs, strict=True))
+        marker = node.renamed(step.names)
+        inlined, found = _inlined(marker)
+        step.nodes += [dataclasses.replace(x, owner=marker) for x in inlined.nodes]
+        step.names.update(zip(node.outputs, inlined.outputs, strict=True))
         facts |= found
-        owner.update(dict.fromkeys(inlined.nodes, node))
         results.update(inlined.outputs)
-        operands = dict(zip(node.as_update().graph.inputs, inlined.inputs, strict=True))
-        for position, inner in node.as_update().sharded_like.items():
+        operands = marker.operands()
+        for position, inner in marker.as_update().sharded_like.items():
             # After an earlier update, the step's own argument is the one whose sharding is fixed.
             like[inlined.outputs[position]] = like.get(operands[inner], operands[inner])
-    flat = Graph(graph.inputs, nodes, [renamed.get(value, value) for value in graph.outputs])
-    facts |= Facts(shards=sharding.known_shards(owner, shards))
-    return FlatStep(flat, facts, owner, like, results)
+    facts |= Facts(shards=sharding.known_shards((x for x in step.nodes if x.owner), shards))
+    return FlatStep(step.graph(), facts, like, results)
 
 
 def _inlined(marker: Node) -> tuple[Graph, Facts]:
@@ -82,13 +89,12 @@ def _inlined(marker: Node) -> tuple[Graph, Facts]:
     graph = unroll.unroll(branches.hoist_reductions(update))
     graph = rewrite.copy_cheap_nodes(rewrite.merge_equal_nodes(graph))
     on_host = set(itertools.compress(graph.outputs, update.ports.outputs))
-    for node, ports in control_ports.find(graph, update.ports).items():
-        on_host.update(itertools.compress(node.outputs, ports.outputs))
-    outer = dict(zip(graph.inputs, marker.inputs, strict=True))
-    for value in (value for node in graph.nodes for value in node.outputs):
+    on_host |= control_ports.host_results(control_ports.find(graph, update.ports))
+    outer = marker.operands()
+    for value in made_by(graph.nodes):
         outer[value] = Value(value.aval.update(memory_space=HOST if value in on_host else DEVICE))
     nodes = [node.renamed(outer) for node in graph.nodes]
-    inlined = Graph(marker.inputs, nodes, [outer.get(value, value) for value in graph.outputs])
+    inlined = Graph(marker.inputs, nodes, renamed(graph.outputs, outer))
     facts = update.facts | Facts(weights=weights.reached(graph, update.facts.weights, {}))
     return inlined, facts.carried_over((new, old) for old, new in outer.items())
 
@@ -100,33 +106,28 @@ def close_markers(flat: FlatStep, overlapped: Collection[Node]) -> Graph:
     """
     graph, like = flat.graph, _still_defined(flat)
     closed, wanted, ramps = list[Node](), set(graph.outputs), _ramps(flat)
-    for marker, run in reversed(list(flat.runs(graph.nodes))):
-        results = [value for node in run for value in node.outputs if value in wanted]
+    for marker, run in reversed(runs(graph.nodes)):
+        results = [value for value in made_by(run) if value in wanted]
         if marker is None:
             closed += reversed(run)
-            wanted.update(value for node in run for value in node.inputs)
+            wanted.update(read_by(run))
         elif results or any(node.eqn.effects for node in run):
-            is_overlapped, run = run[0] in overlapped, _with_own_ramps(run, ramps)
-            made = {value for node in run for value in node.outputs}
-            own_like = {v: like[v] for v in results if v in like and like[v] not in made}
-            operands = list(dict.fromkeys([*free_values(run), *own_like.values()]))
+            nodes = _with_own_ramps(run, ramps)
             strategy = marker.as_update().strategy
-            update = extract.of_nodes(run, operands, results, own_like, strategy, flat.facts)
-            update = dataclasses.replace(update, overlapped=is_overlapped)
-            closed.append(
-                dataclasses.replace(marker, inputs=operands, outputs=results, update=update)
-            )
+            update, operands = extract.of_nodes(nodes, results, like, strategy, flat.facts)
+            update = dataclasses.replace(update, overlapped=run[0] in overlapped)
+            closed.append(dataclasses.replace(marker.rewired(operands, results), update=update))
             wanted.update(operands)
-    return Graph(graph.inputs, closed[::-1], graph.outputs)
+    return graph.with_nodes(closed[::-1])
 
 
 def _ramps(flat: FlatStep) -> list[Node]:
     """The updates' arrays that are made from positions alone, such as a hash of each index."""
     nodes, made = list[Node](), set[Value]()
-    for node in filter(flat.owner.__contains__, flat.graph.nodes):
+    for node in flat.graph.nodes:
         is_simple = node.name == "iota" or rules.is_array_elementwise(node)
         has_no_data = all(value.literal or value in made for value in node.inputs)
-        if is_simple and has_no_data and not node.outputs[0].host_typed:
+        if node.owner and is_simple and has_no_data and not node.outputs[0].host_typed:
             nodes.append(node)
             made.update(node.outputs)
     return nodes
@@ -134,10 +135,9 @@ def _ramps(flat: FlatStep) -> list[Node]:
 
 def _with_own_ramps(run: list[Node], ramps: Sequence[Node]) -> list[Node]:
     """A ramp that one marker made for another would be stored whole."""
-    needed = ancestors(ramps, free_values(run))
-    copies = {node.outputs[0]: node.outputs[0].twin() for node in needed}
-    rewired = [node.rewired([copies.get(v, v) for v in node.inputs]) for node in run]
-    return [*(node.renamed(copies) for node in needed), *rewired]
+    copies: dict[Value, Value] = {}
+    own = [node.copied(copies) for node in ancestors(ramps, free_values(run))]
+    return own + [node.rewired(renamed(node.inputs, copies)) for node in run]
 
 
 def _still_defined(flat: FlatStep) -> dict[Value, Value]:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from offload_opt._compat import Array, Type
+from offload_opt._compat import Array
 from offload_opt._compiler.analysis import slicing
 from offload_opt._compiler.ir.graph import Graph, Node
 from offload_opt._compiler.tracing import control_flow, loops, replay
@@ -25,13 +25,13 @@ def run(body: Graph, args: Sequence[Array], parts: int) -> list[Array]:
     known = dict(zip(body.inputs, args, strict=True))
     for node in body.nodes:
         if node in scans and len(scans) < parts:
-            operands = [replay.read(known, value) for value in node.inputs]
+            operands = replay.read_all(known, node.inputs)
             with replay.context(node):
                 results = _in_parts(node, operands, math.ceil(parts / len(scans)))
             known.update(zip(node.outputs, results, strict=True))
         else:
-            replay.run([node], known, host=False)
-    return [replay.read(known, value) for value in body.outputs]
+            replay.run([node], known)
+    return replay.read_all(known, body.outputs)
 
 
 def _can_be_cut(node: Node) -> bool:
@@ -40,25 +40,17 @@ def _can_be_cut(node: Node) -> bool:
     return not any(value.host_typed for value in node.values)
 
 
-def _unfilled(aval: Type) -> Array:
-    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-    return lax.empty(aval.shape, aval.dtype, out_sharding=sharding)
-
-
 def _in_parts(scan: Node, operands: list[Array], parts: int) -> list[Array]:
-    carried, length = control_flow.carry_positions(scan), scan.eqn.params["length"]
-    constants, sliced = operands[: carried.start], operands[carried.stop :]
+    (constants, carry, sliced), length = control_flow.split(scan, operands), scan.turns
 
     def take_turn(turn: Array, state: tuple[list[Array], list[Array]]) -> tuple:
         index = length - 1 - turn if scan.eqn.params["reverse"] else turn
         slices = [lax.squeeze(slicing.read(x, index, 0, length), [0]) for x in sliced]
-        results = replay.run_graph(scan.bodies[0], [*constants, *state[0], *slices], host=False)
-        results = list(map(jnp.asarray, results))
-        pairs = zip(state[1], results[len(carried) :], strict=True)
-        return results[: len(carried)], [slicing.write(x, new[None], index, 0) for x, new in pairs]
+        carry, results = replay.run_turn(scan, [*constants, *state[0], *slices])
+        carry, pairs = list(map(jnp.asarray, carry)), zip(state[1], results, strict=True)
+        return carry, [slicing.write(x, jnp.asarray(new)[None], index, 0) for x, new in pairs]
 
-    stacks = [_unfilled(value.aval) for value in control_flow.stacked_results(scan)]
-    state = operands[carried.start : carried.stop], stacks
+    state = carry, [slicing.blank(x.aval, lax.empty) for x in control_flow.stacked_results(scan)]
     ends = sorted({length * part // parts for part in range(parts + 1)})
     for start, stop in itertools.pairwise(ends):
         state = loops.repeat(stop - start, lambda n, x, at=start: take_turn(n + at, x), state)

@@ -13,51 +13,41 @@ from collections.abc import Container, Sequence
 
 from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, Array
-from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value, readers
+from offload_opt._compiler.analysis import copies, rules
+from offload_opt._compiler.ir.graph import Graph, Node, Value
 from offload_opt._compiler.ir.update import Facts
-from offload_opt._compiler.step.layer_loop import ForwardLoop, parks_of
-from offload_opt._compiler.step.reader import Reader, host_originals
+from offload_opt._compiler.step.layer_loop import LayerLoop, parks_of
+from offload_opt._compiler.step.layer_work import LayerWork
+from offload_opt._compiler.step.reader import Reader
 from offload_opt._compiler.tracing import control_flow, replay, trace
 
 
 def into_scans(graph: Graph, facts: Facts) -> Graph:
-    nodes, renamed, absorbed = list[Node](), dict[Value, Value](), set[Node]()
+    step = trace.Rewriter(graph)
     for node in graph.nodes:
-        if loop := _loop_for(node, graph, facts):
-            operands = [renamed.get(value, value) for value in loop.inputs]
-            renamed.update(zip(loop.outputs, trace.splice(loop, operands, nodes), strict=True))
-            absorbed.update(loop.parks.values())
-        elif node not in absorbed:
-            nodes.append(node.renamed(renamed))
-    outputs = [renamed.get(value, value) for value in graph.outputs]
-    return trace.without_dead_code(Graph(graph.inputs, nodes, outputs))
-
-
-def _loop_for(node: Node, graph: Graph, facts: Facts) -> ForwardLoop | None:
-    if not control_flow.is_long_scan(node):
-        return None
-    reader, parks = Reader(graph, node, facts), parks_of(graph, node)
-    return ForwardLoop(reader, parks) if reader.saves_a_copy or parks else None
+        reader = Reader(graph, node, facts) if control_flow.is_long_scan(node) else None
+        if reader and (reader.saves_a_copy or parks_of(graph, node)):
+            loop = LayerLoop(LayerWork.nothing(graph, reader))
+            step.replace(loop.outputs, loop, loop.inputs)
+        elif step.names.keys().isdisjoint(node.outputs):  # Or a loop has done this parking.
+            step.keep(node)
+    return step.graph().without_dead_code()
 
 
 def into_loops(graph: Graph, facts: Facts) -> Graph:
     """Gives a loop the host's own stack, if each of its turns runs forwards through the layers."""
-    originals = {copy: x for copy, x in host_originals(graph).items() if x in facts.on_host}
-    nodes, renamed = list[Node](), dict[Value, Value]()
+    step, originals = trace.Rewriter(graph), copies.originals(graph)
     for node in graph.nodes:
-        fetched = {
-            at for at, x in enumerate(node.inputs) if x in originals and _scans_each_turn(node, at)
-        }
-        if not fetched:
-            nodes.append(node.renamed(renamed))
-            continue
-        operands = [originals[x] if at in fetched else x for at, x in enumerate(node.inputs)]
-        loop = functools.partial(_fetching_inside, node, fetched)
-        results = trace.splice(loop, [renamed.get(x, x) for x in operands], nodes)
-        renamed.update(zip(node.outputs, results, strict=True))
-    outputs = [renamed.get(value, value) for value in graph.outputs]
-    return trace.without_dead_code(Graph(graph.inputs, nodes, outputs))
+        operands, fetched = list(node.inputs), set[int]()
+        for at, value in enumerate(node.inputs):
+            if originals.get(value) in facts.on_host and _scans_each_turn(node, at):
+                operands[at] = originals[value]
+                fetched.add(at)
+        if fetched:
+            step.replace(node.outputs, functools.partial(_fetching_inside, node, fetched), operands)
+        else:
+            step.keep(node)
+    return step.graph().without_dead_code()
 
 
 def _scans_each_turn(loop: Node, at: int) -> bool:
@@ -77,7 +67,7 @@ def _is_scanned(graph: Graph, stack: Value) -> bool:
             return not node.eqn.params["reverse"]
         return _scans_each_turn(node, at)
 
-    nodes = readers(graph).get(stack, ())
+    nodes = graph.readers[stack]
     reads = [(node, at) for node in nodes for at, x in enumerate(node.inputs) if x is stack]
     return bool(reads) and stack not in graph.outputs and all(reads_layers(*x) for x in reads)
 
@@ -86,7 +76,7 @@ def _fetching_inside(loop: Node, fetched: Container[int], *operands: Array) -> l
     def turn(body: Graph, positions: Sequence[int], given: Sequence[Array]) -> list[Array]:
         pairs = zip(positions, given, strict=True)
         on_device = [hints.move(x, DEVICE) if at in fetched else x for at, x in pairs]
-        return replay.run_graph(body, on_device, host=False)
+        return replay.run_graph(body, on_device)
 
     pairs = zip(loop.bodies, control_flow.operand_positions(loop), strict=True)
     with replay.context(loop):

@@ -1,76 +1,37 @@
-"""The two loops that replace a scan. Each is a function from its `inputs` to its `outputs`.
+"""The loop that replaces a scan, with transfers and other work beside the scan's own body.
 
 A turn has the stages of `tracing.loops`:
 
                     ahead, for the next layer     now           behind, for the last one
-    BackwardLoop    fetch it                      the scan's    update it
-    ForwardLoop     fetch it, or update it        own body      send off what it saved
+    backward        fetch it                      the scan's    update it
+    forward         fetch it, or update it        own body      send off what it saved
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from offload_opt._backends import hints
 from offload_opt._compat import Array
 from offload_opt._compiler.analysis import rules, slicing
-from offload_opt._compiler.ir.graph import Graph, Node, Value, derived, readers
+from offload_opt._compiler.ir.graph import Graph, Node, Value, derived, made_by
 from offload_opt._compiler.ir.update import Slab
 from offload_opt._compiler.step.layer_work import LayerWork, Progress
-from offload_opt._compiler.step.reader import Reader
 from offload_opt._compiler.tracing import control_flow, link, loops
 
 _PARTS = 4
+"""How many stretches of slow work a turn needs if an update must first fetch what it sends.
 
+No transfer can begin during an inner loop, so each needs a loop of its own to overlap.
+"""
 
-def _operands(reader: Reader, work: LayerWork | None) -> list[Value]:
-    found = dict.fromkeys([*reader.inputs, *(work.inputs if work else ())])
-    return [value for value in found if not value.literal]
-
-
-def _parts(work: LayerWork | None) -> int:
-    """How many stretches of slow work a turn needs, so that each transfer has one to overlap.
-
-    What an update sends, it must first fetch, and no transfer can begin during a loop.
-    """
-    return _PARTS if work and work.has_a_round_trip else 1
-
-
-class BackwardLoop:
-    """A scan, with the work on its stacked results."""
-
-    def __init__(self, reader: Reader, work: LayerWork) -> None:
-        self.reader, self.work, self.inputs = reader, work, _operands(reader, work)
-        self.outputs = [*reader.scan.outputs[: len(reader.carried)], *work.outputs]
-
-    def __call__(self, *arrays: Array) -> list[Array]:
-        reader, work, given = self.reader, self.work, dict(zip(self.inputs, arrays, strict=True))
-
-        def fetch(carry: tuple, index: Array) -> tuple[tuple, list[Array]]:
-            done, fetched = work.fetch(carry[1], index)
-            return (carry[0], done), fetched
-
-        def compute(carry: tuple, fetched: list[Array], index: Array) -> tuple[tuple, list[Array]]:
-            given = work.for_the_scan(carry[1])
-            users, results = reader.run(given, carry[0], fetched, index, _parts(work))
-            done, pending = work.collect(carry[1], results, index)
-            return (users, done), pending
-
-        def update(carry: tuple, pending: list[Array], index: Array) -> tuple:
-            return carry[0], work.run(carry[1], pending, index)[0]
-
-        done = work.start(given)
-        start = reader.start(given), done
-        users, done = loops.pipelined(
-            reader.count, start, compute, fetch=fetch, send=update, reverse=reader.reverse
-        )
-        return [*users, *work.results(done)]
+_Behind = tuple[list[Array], list[Array]]
+"""What a turn leaves to the next: gradients to update with, and layers of stacks to send off."""
 
 
 def parks_of(graph: Graph, scan: Node) -> dict[Value, Node]:
     """The scan's stacked results that only go to host memory, and the node that sends each."""
-    read_by, found = readers(graph), {}
+    found = {}
     for stack in control_flow.stacked_results(scan):
-        nodes = read_by.get(stack, ())
+        nodes = graph.readers[stack]
         if len(nodes) == 1 and link.is_parking(nodes[0]) and stack not in graph.outputs:
             found[stack] = nodes[0]
     return found
@@ -83,45 +44,44 @@ class _Carry(NamedTuple):
     done: Progress
 
 
-class ForwardLoop:
-    """A scan whose stacked results stay as they are, on the device or in host memory."""
+class LayerLoop:
+    """A function from the arrays of `inputs` to those of `outputs`."""
 
-    def __init__(
-        self, reader: Reader, parks: dict[Value, Node], work: LayerWork | None = None
-    ) -> None:
-        """`work` renews some of the scan's operands."""
-        self.reader, self.work, self.parks = reader, work, parks
-        self.stacks = control_flow.stacked_results(reader.scan)
-        self.ends = [parks[v].outputs[0] if v in parks else v for v in self.stacks]
-        """Each stack, in the memory where it ends up."""
-        self.late = [v for v in _made_by_work(reader.scan) if v in parks]
-        if work and not reader.inner_loops:  # Then the layer's own later matmuls hide most of them.
-            self.late = []
+    def __init__(self, work: LayerWork) -> None:
+        self.work, self.reader, scan = work, work.reader, work.reader.scan
+        self.parts = _PARTS if work.has_a_round_trip else 1
+        self.parks = parks_of(work.flat.graph, scan)
+        self.stacks = [v for v in control_flow.stacked_results(scan) if v not in work.gradients]
+        """The results that stay as they are, on the device or in host memory."""
+        self.ends = [self.parks[v].outputs[0] if v in self.parks else v for v in self.stacks]
+        """Each of those, in the memory where it ends up."""
+        self.late = [v for v in _made_by_work(scan) if v in self.stacks and v in self.parks]
         """The stacks whose layers leave a turn later, so that work is left to hide the copies."""
-        self.inputs = _operands(reader, work)
-        carried = reader.scan.outputs[: len(reader.carried)]
-        self.outputs = [*carried, *self.ends, *(work.outputs if work else ())]
-        self.given: dict[Value, Array] = {}
+        if work.is_ahead and not self.reader.inner_loops:
+            self.late = []  # The layer's own later matmuls hide most of them.
+        operands = dict.fromkeys([*self.reader.inputs, *work.inputs])
+        self.inputs = [value for value in operands if not value.literal]
+        self.outputs = [*control_flow.final_carry(scan), *self.ends, *work.outputs]
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        self.given = dict(zip(self.inputs, arrays, strict=True))
+        given = dict(zip(self.inputs, arrays, strict=True))
         blanks = [slicing.blank(value.aval) for value in self.ends]
-        done = self.work.start(self.given) if self.work else Progress([], [])
+        done = self.work.start(given)
         end = loops.pipelined(
             self.reader.count,
-            _Carry(self.reader.start(self.given), blanks, done),
+            _Carry(self.reader.start(given), blanks, done),
             self._compute,
             fetch=self._bring if self.reader.ahead else None,
-            send=self._send if self.late else None,
-            reverse=self.reader.reverse,
-            fetches_once=self.work is not None,
+            send=self._send if self.work.gradients or self.late else None,
+            reverse=self.reader.scan.eqn.params["reverse"],
+            fetches_once=self.work.is_ahead,
         )
-        return [*end.users, *end.stacks, *(self.work.results(end.done) if self.work else ())]
+        return [*end.users, *end.stacks, *self.work.results(end.done)]
 
     def _bring(self, carry: _Carry, index: Array) -> tuple[_Carry, list[Array]]:
-        if self.work is None:
-            return carry, self.reader.fetch(self.given, index)
         done, fetched = self.work.fetch(carry.done, index)
+        if not self.work.is_ahead:
+            return carry._replace(done=done), fetched
         renewed = [x.whole for x in self.reader.ahead.values() if x.whole in self.work.axes]
         done, slabs = self.work.run(done, [], index, renewed)
         if self.reader.inner_loops:
@@ -129,14 +89,18 @@ class ForwardLoop:
             slabs = {value: hints.distinct(*hints.opaque(x)) for value, x in slabs.items()}
         return carry._replace(done=done), self.reader.with_renewed(fetched, slabs)
 
-    def _compute(self, carry: _Carry, ahead: Any, index: Array) -> tuple[_Carry, list[Array]]:
-        given = self.work.for_the_scan(carry.done) if self.work else self.given
-        users, results = self.reader.run(given, carry.users, ahead, index, _parts(self.work))
-        slabs = dict(zip(self.stacks, results, strict=True))
-        late = [slabs.pop(value) for value in self.late]
-        return self._written(carry._replace(users=users), slabs, index), late
+    def _compute(self, carry: _Carry, ahead: list[Array], index: Array) -> tuple[_Carry, _Behind]:
+        given = self.work.for_the_scan(carry.done)
+        users, slabs = self.reader.run(given, carry.users, ahead, index, self.parts)
+        done = self.work.with_whole_gradients(carry.done, slabs, index)
+        now = {value: slabs[value] for value in self.stacks if value not in self.late}
+        behind = [slabs[value] for value in self.work.pending], [slabs[v] for v in self.late]
+        return self._written(_Carry(users, carry.stacks, done), now, index), behind
 
-    def _send(self, carry: _Carry, late: Sequence[Array], index: Array) -> _Carry:
+    def _send(self, carry: _Carry, behind: _Behind, index: Array) -> _Carry:
+        gradients, late = behind
+        if self.work.gradients:
+            return carry._replace(done=self.work.run(carry.done, gradients, index)[0])
         return self._written(carry, dict(zip(self.late, late, strict=True)), index)
 
     def _written(self, carry: _Carry, slabs: dict[Value, Array], index: Array) -> _Carry:
@@ -152,10 +116,8 @@ class ForwardLoop:
 
 
 def _made_by_work(scan: Node) -> list[Value]:
-    """Its stacked results, without those that exist when a turn begins, as a layer's input does."""
+    """Its results, without those that exist when a turn begins, as a layer's input does."""
     (body,) = scan.bodies
     work = (x for x in body.nodes if not (rules.is_view(x) or rules.is_elementwise(x)))
-    made = derived(body.nodes, [value for node in work for value in node.outputs])
-    pairs = list(zip(scan.outputs, body.outputs, strict=True))
-    stacks = control_flow.stacked_results(scan)
-    return [result for result, inner in pairs if result in stacks and inner in made]
+    made = derived(body.nodes, made_by(work))
+    return [result for result, x in zip(scan.outputs, body.outputs, strict=True) if x in made]

@@ -1,27 +1,26 @@
 """The work that a loop does on each layer beside the scan's own: updates, parking and norms.
 
-`backward_loop` runs it on the gradients of the turn before, and `forward_loop` a turn ahead.
+`layer_loop` runs it on the gradients of the turn before or, if there are none, a turn ahead.
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import jax
 
 from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, HOST, Array
 from offload_opt._compiler.analysis import buffers, sharding, slicing
-from offload_opt._compiler.ir.graph import Node, Value
-from offload_opt._compiler.ir.update import Slab
+from offload_opt._compiler.analysis.slicing import Read
+from offload_opt._compiler.ir.graph import Graph, Node, Value, made_by, read_by
+from offload_opt._compiler.ir.update import Facts, Slab
+from offload_opt._compiler.step import flat_step
 from offload_opt._compiler.step.flat_step import FlatStep
 from offload_opt._compiler.step.layers import Layers
 from offload_opt._compiler.step.reader import Reader
 from offload_opt._compiler.tracing import extract, link, replay
 
 Arrays = dict[Value, Array]
-Read = tuple[Value, int | None]
-"""An operand, and the axis along which it is cut. None if it is taken whole."""
 
 
 @jax.tree_util.register_dataclass
@@ -58,47 +57,45 @@ class LayerWork:
         self.axes: dict[Value, int | None] = dict.fromkeys(self.gradients, 0)
         """The layer axis of all that the loop makes. None for a reduction over the layers."""
         self.axes.update((node.outputs[0], cut.output) for node, cut in self.cuts.items())
-        self.reads = self._reads(list(self.cuts))
+        self.reads = self._reads(self.cuts)
         self.pending = [v for v in self.gradients if (v, 0) in self.reads or v in self.parked]
         """The gradients that wait one turn for their update."""
+        self.is_ahead = bool(self.cuts) and not self.gradients
+        """Whether it makes the layers that the scan is about to read."""
+        self.modes = {node.owner.as_update().strategy.mode for node in self.cuts if node.owner}
 
         # Work that does not need the scan also stays outside, for any reader after the loop.
         only_here = [*self.gradients, *(x.outputs[0] for x in self.cuts if x in layers.sunk)]
         self.stacks = {v: at for v in only_here if v in wanted and (at := self.axes[v]) is not None}
-        self.totals = [x for x in self.cuts if self._is_total(x) and x.outputs[0] in wanted]
+        totals = (node for node, cut in self.cuts.items() if cut.output is None)
+        self.totals = [node for node in totals if node.outputs[0] in wanted]
         self.buffers = self._choose_buffers(wanted)
         """For each stack, the array that it replaces layer by layer."""
         self.state_of = self._state_of_parked_gradients()
 
-        operands = [value for value, axis in self.reads if not self._is_made(value, axis)]
-        self.inputs = [*operands, *self.state_of.values()]
-        self.outputs = [*self.stacks, *(node.outputs[0] for node in self.totals)]
+        self.operands = [value for value, axis in self.reads if not self._is_made(value, axis)]
+        self.inputs = [*self.operands, *self.state_of.values()]
+        self.outputs = [*self.stacks, *made_by(self.totals)]
         self.given: Arrays = {}
+
+    @classmethod
+    def nothing(cls, graph: Graph, reader: Reader) -> "LayerWork":
+        """For a loop that only fetches its layers and sends off its results."""
+        return cls(FlatStep(graph, Facts(), {}, ()), Layers(), (), reader)
 
     @property
     def has_a_round_trip(self) -> bool:
         """Whether some transfer of a turn must wait for another, which a host call's do not."""
-        stored = (value for value, axis in self.reads if not self._is_made(value, axis))
-        may_stream = any(x.as_update().strategy.mode != "host" for x in self._markers)
-        if may_stream and any(value.host_typed for value in stored):
+        if self.modes - {"host"} and any(value.host_typed for value in self.operands):
             return True
-        return any(
-            x.whole.host_typed and x.whole in self.stacks for x in self.reader.ahead.values()
-        )
+        read = (slab.whole for slab in self.reader.ahead.values())
+        return any(value.host_typed and value in self.stacks for value in read)
 
-    @property
-    def _markers(self) -> set[Node]:
-        return {self.flat.owner[node] for node in self.cuts if node in self.flat.owner}
-
-    def _reads(self, nodes: Sequence[Node]) -> list[Read]:
-        pairs = (zip(node.inputs, self.cuts[node].inputs, strict=True) for node in nodes)
-        return list(dict.fromkeys(read for reads in pairs for read in reads))
+    def _reads(self, nodes: Iterable[Node]) -> list[Read]:
+        return list(dict.fromkeys(read for node in nodes for read in self.cuts[node].reads(node)))
 
     def _is_made(self, value: Value, axis: int | None) -> bool:
         return axis is not None and self.axes.get(value) == axis
-
-    def _is_total(self, node: Node) -> bool:
-        return self.cuts[node].output is None
 
     def _choose_buffers(self, wanted: Collection[Value]) -> dict[Value, Value | None]:
         def suits(stack: Value, old: Value) -> bool:
@@ -115,7 +112,9 @@ class LayerWork:
         parked = [value for value in self.stacks if value in self.parked]
         stored = [value for value in self.flat.graph.inputs if value.host_typed]
         hidden = [value for value in stored if hints.has_hidden_sharding(value.aval)]
-        return sharding.state_of_same_leaf(self.flat.graph.nodes, hidden, parked) if hidden else {}
+        if not (hidden and parked):
+            return {}
+        return sharding.state_of_same_leaf(self.flat.graph.nodes, hidden, parked)
 
     def start(self, given: Arrays) -> Progress:
         self.given = given
@@ -168,23 +167,21 @@ class LayerWork:
                 (wholes[old],) = hints.opaque(wholes[old])
         return wholes
 
-    def collect(
-        self, done: Progress, results: Sequence[Array], index: Array
-    ) -> tuple[Progress, list[Array]]:
-        """Stacks the gradients that are wanted whole, and returns those that are `pending`."""
-        gradients = dict(zip(self.gradients, results, strict=True))
+    def with_whole_gradients(
+        self, done: Progress, slabs: Mapping[Value, Array], index: Array
+    ) -> Progress:
+        """Stacks one layer of the gradients that are wanted whole on the device."""
         stacks = dict(zip(self.stacks, done.stacks, strict=True))
         for value in self.gradients:
             if value in stacks and value not in self.parked:
-                stacks[value] = slicing.write(stacks[value], gradients[value], index, 0)
-        pending = [gradients[value] for value in self.pending]
-        return Progress(list(stacks.values()), done.totals), pending
+                stacks[value] = slicing.write(stacks[value], slabs[value], index, 0)
+        return Progress(list(stacks.values()), done.totals)
 
     def run(
         self, done: Progress, gradients: Sequence[Array], index: Array, read: Collection[Value] = ()
     ) -> tuple[Progress, Arrays]:
         """Stages all of it for one layer. Also returns, on the device, that layer of `read`."""
-        calls_the_host = any(x.as_update().strategy.mode != "stream" for x in self._markers)
+        calls_the_host = bool(self.modes - {"stream"})
         slabs = dict(zip(self.pending, gradients, strict=True))
         for value in self.pending if calls_the_host else self.reader.filled_by_loops(self.pending):
             # In a buffer of its own, or the next gradient would wait for the host to read this.
@@ -194,19 +191,19 @@ class LayerWork:
 
         # An update writes its own state. The loop writes the other stacks, once all has run.
         unwritten = [v for v in self.stacks if v not in self.gradients or v in self.parked]
-        needed_last = {*read, *(node.outputs[0] for node in self.totals)}
+        needed_last = {*read, *made_by(self.totals)}
         needed_last.update(value for value in unwritten if not value.host_typed)
-        runs = list(self.flat.runs(list(self.cuts)))
+        runs = flat_step.runs(self.cuts)
         for at, (marker, nodes) in enumerate(runs):
             if marker is None:
                 self._run(nodes, layer)
                 continue
-            read_later = {v for _, rest in runs[at + 1 :] for node in rest for v in node.inputs}
+            read_later = {value for _, rest in runs[at + 1 :] for value in read_by(rest)}
             written = self._call(marker, nodes, read_later | needed_last, layer)
             unwritten = [value for value in unwritten if value not in written]
         for value in unwritten:
             stacks[value] = self._written(value, layer)
-        parts = [slabs[node.outputs[0]] for node in self.totals]
+        parts = [slabs[value] for value in made_by(self.totals)]
         totals = list(map(slicing.combine, self.totals, done.totals, parts))
         return Progress(list(stacks.values()), totals), {value: slabs[value] for value in read}
 
@@ -230,59 +227,44 @@ class LayerWork:
         """Stages the step's own work, such as a logged norm, for one layer."""
         for node in nodes:
             cut = self.cuts[node]
-            operands = [
-                self._operand(*read, layer) for read in zip(node.inputs, cut.inputs, strict=True)
-            ]
+            operands = [self._operand(*read, layer) for read in cut.reads(node)]
             layer.slabs[node.outputs[0]] = slicing.run(node, cut, operands, layer.index, self.count)
 
     def _call(
         self, marker: Node, nodes: Sequence[Node], wanted: set[Value], layer: _Layer
     ) -> list[Value]:
         """Stages a marker for one layer of `nodes`. Returns the stacks that it has written."""
-        made = [node.outputs[0] for node in nodes]
+        made = made_by(nodes)
         written = [value for value in made if value.host_typed and value in self.stacks]
         returned = [value for value in made if value in wanted]
         targets = [(self.buffers[value] or value, self.stacks[value]) for value in written]
-        reads = [
-            (value, axis)
-            for value, axis in dict.fromkeys([*self._reads(nodes), *targets])
-            if (value, axis) in targets
-            or not (value.literal or (value in made and self._is_made(value, axis)))
-        ]
 
-        operands, arrays = list[extract.Operand](), list[Array]()
-        for value, axis in reads:
+        operands, arrays = dict[Read, extract.Operand](), list[Array]()
+        for read in dict.fromkeys([*self._reads(nodes), *targets]):
+            value, axis = read
+            if read not in targets and (value.literal or (value in made and self._is_made(*read))):
+                continue
             part = slicing.sliced(value, axis, self.count)
             if axis is not None and value.host_typed and value not in layer.slabs:
                 # State arrives whole, and the update cuts it on whichever side it runs.
-                operands.append(extract.Operand(value, part, self._slab(value, axis), True))
+                operands[read] = extract.Operand(value, part, self._slab(value, axis), True)
                 arrays.append(layer.stacks[value] if value in written else layer.wholes[value])
             else:
-                operands.append(extract.Operand(value, part))
+                operands[read] = extract.Operand(value, part)
                 arrays.append(self._operand(value, axis, layer))
 
         def update_a_layer(index: Array, *parts: Array) -> list[Array]:
-            known = dict(zip(reads, parts, strict=True))
+            known = dict(zip(operands, parts, strict=True))
             for node in nodes:
                 cut = self.cuts[node]
-                pairs = zip(node.inputs, cut.inputs, strict=True)
-                given: list[Any] = [known.get(read, read[0].constant) for read in pairs]
-                known[node.outputs[0], cut.output] = slicing.run(
-                    node, cut, given, index, self.count
-                )
+                xs = [known.get(read, read[0].constant) for read in cut.reads(node)]
+                known[node.outputs[0], cut.output] = slicing.run(node, cut, xs, index, self.count)
             return [known[value, self.axes[value]] for value in written + returned]
 
-        on_host = [True] * len(written) + [False] * len(returned)
-        writes = dict(enumerate(map(reads.index, targets)))
-        strategy = marker.as_update().strategy
+        writes = [operands[read] for read in targets]
+        strategy, has_room = marker.as_update().strategy, not self.gradients
         update = extract.of_turn(
-            update_a_layer,
-            operands,
-            on_host,
-            writes,
-            strategy,
-            self.flat.facts,
-            has_room=not self.gradients,
+            update_a_layer, list(operands.values()), writes, strategy, self.flat.facts, has_room
         )
         results = replay.bind(dataclasses.replace(marker, update=update), [layer.index, *arrays])
         layer.stacks.update(zip(written, results, strict=False))

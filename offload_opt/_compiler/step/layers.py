@@ -8,18 +8,23 @@ u = div g n               waits for every layer, so `g` exists whole
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from offload_opt._backends import hints
-from offload_opt._compiler.analysis import rules, slicing
+from offload_opt._compiler.analysis import copies, rules, slicing
 from offload_opt._compiler.analysis.slicing import Cut
-from offload_opt._compiler.ir.graph import Node, Value, ancestors, derived, makers, readers
+from offload_opt._compiler.ir.graph import (
+    Node,
+    Value,
+    ancestors,
+    derived,
+    made_by,
+)
 from offload_opt._compiler.ir.program import Obstacle
 from offload_opt._compiler.step.flat_step import FlatStep
-from offload_opt._compiler.step.obstacles import STORE_STACKED
-from offload_opt._compiler.step.reader import fetched_from
+from offload_opt._compiler.step.obstacles import STACKED_IN_THE_STEP
 from offload_opt._compiler.tracing import control_flow
 
 Layered = tuple[Value, int]
@@ -29,16 +34,16 @@ _TAKING_APART = ("slice", "split", "squeeze", "unstack")
 
 @dataclasses.dataclass(frozen=True)
 class Layers:
-    scan: Node
-    gradients: list[Value]
-    """The scan's stacked results, if the work is on those."""
-    cuts: dict[Node, Cut]
+    """The work that moves into a scan."""
+
+    cuts: dict[Node, Cut] = dataclasses.field(default_factory=dict)
     """The nodes that run in the loop, in order. Some cheap ones also stay outside it."""
-    sunk: set[Node]
+    sunk: Set[Node] = frozenset()
     """The nodes that run only there, such as those that depend on the scan."""
-    parked: set[Value]
+    gradients: Sequence[Value] = ()
+    """The scan's stacked results, if the work is on those."""
+    parked: Set[Value] = frozenset()
     """What the loop leaves in host memory for later work."""
-    obstacles: list[Obstacle]
 
 
 @dataclasses.dataclass
@@ -66,15 +71,16 @@ class _Leaf:
         return bool(self.parked) or any(value.host_typed for value, _ in self.stacks)
 
 
-def find(flat: FlatStep, scan: Node) -> Layers:
+def find(flat: FlatStep, scan: Node) -> tuple[Layers, list[Obstacle]]:
+    """Also returns why some of the scan's gradients will still exist whole."""
     return _Finder(flat, scan).choose()
 
 
 class _Finder:
     def __init__(self, flat: FlatStep, scan: Node) -> None:
-        self.flat, self.scan, self.count = flat, scan, scan.eqn.params["length"]
+        self.flat, self.scan, self.count = flat, scan, scan.turns
         self.nodes, self.returned = flat.graph.nodes, set(flat.graph.outputs)
-        self.maker, self.readers = makers(self.nodes), readers(flat.graph)
+        self.maker, self.readers = flat.graph.makers, flat.graph.readers
         self.late = derived(self.nodes, scan.outputs)
         self.gradients = control_flow.stacked_results(scan)
         self.axes: dict[Value, int] = {}
@@ -97,7 +103,7 @@ class _Finder:
         if node.name != "device_put":
             return False
         for value in derived(list(self.cuts), node.outputs):
-            is_read_later = any(x not in self.cuts for x in self.readers.get(value, ()))
+            is_read_later = any(x not in self.cuts for x in self.readers[value])
             is_whole = value.size == node.outputs[0].size and not value.host_typed
             if is_whole and (is_read_later or value in self.returned):
                 return True
@@ -108,44 +114,41 @@ class _Finder:
         if position is None or node.update:
             return None
         axis = self.axes[node.inputs[position]]
-        if any(fetched_from(node, copy, self.flat.results) for copy in node.outputs):
+        if copies.fetched_by(node, self.flat.results):
             return Cut((axis,), axis)  # In the loop, the update hands over the layer that it made.
         cut = slicing.from_operand(node, position, axis)
         if cut is None or not cut.divides(node, self.count):
             return None
-        if node not in self.flat.owner and any(value.host_typed for value in node.values):
+        if not node.owner and any(value.host_typed for value in node.values):
             return None
-        for value, axis in zip(node.inputs, cut.inputs, strict=True):
+        for value, axis in cut.reads(node):
             if value in self.late and (axis is None or self.axes.get(value) != axis):
                 return None  # It needs more of the scan than this layer.
         return cut
 
-    def choose(self) -> Layers:
+    def choose(self) -> tuple[Layers, list[Obstacle]]:
         chosen, obstacles = list[_Leaf](), list[Obstacle]()
         for leaf in self._leaves():
             hindrance = self._hindrance(leaf)
             is_chosen = hindrance is None and self._saves_memory(leaf)
             if is_chosen:
                 chosen.append(leaf)
-            if hindrance and self._is_trained(leaf):
-                obstacles.append(hindrance)
-            elif self._is_trained(leaf) and (obstacle := self._what_it_waits_for(leaf)):
-                obstacles.append(
-                    dataclasses.replace(obstacle, parked=is_chosen and bool(leaf.parked))
-                )
+            if self._is_trained(leaf) and (obstacle := hindrance or self._what_it_waits_for(leaf)):
+                is_parked = is_chosen and bool(leaf.parked)
+                obstacles.append(dataclasses.replace(obstacle, parked=is_parked))
         if not any(leaf.uses_the_host for leaf in chosen):
-            return Layers(self.scan, self.gradients, {}, set(), set(), obstacles)
+            return Layers(), obstacles
         cuts, parked = dict[Node, Cut](), set[Value]()
         for leaf in chosen:
             cuts |= leaf.helpers | {node: self.cuts[node] for node in leaf.nodes}
             parked |= leaf.parked
         ordered = {node: cuts[node] for node in self.nodes if node in cuts}
         sunk = ordered.keys() & self.cuts.keys()
-        return Layers(self.scan, self.gradients, ordered, sunk, parked, obstacles)
+        return Layers(ordered, sunk, self.gradients, parked), obstacles
 
     def _leaves(self) -> Iterator[_Leaf]:
         """Joins the gradients with the nodes on them that finish something."""
-        finished = [node.outputs[0] for node in self.cuts if self._finishes(node)]
+        finished = made_by(filter(self._finishes, self.cuts))
         useful = ancestors(list(self.cuts), finished)
         joined = DisjointSet([*self.axes, *useful])
         for node in useful:
@@ -170,7 +173,7 @@ class _Finder:
         pending = [(node, self.cuts[node]) for node in leaf.nodes]
         while pending:
             node, cut = pending.pop()
-            for value, axis in zip(node.inputs, cut.inputs, strict=True):
+            for value, axis in cut.reads(node):
                 if axis is None or value in self.late:
                     continue
                 again = self._cut_of_maker(value, axis)
@@ -183,35 +186,30 @@ class _Finder:
     def _cut_of_maker(self, value: Value, axis: int) -> Cut | None:
         """Only an update's own work, or cheap work, is worth doing again in the loop."""
         maker = self.maker.get(value)
-        if not maker or value.host_typed or not (maker in self.flat.owner or rules.is_cheap(maker)):
+        if not maker or value.host_typed or not (maker.owner or rules.is_cheap(maker)):
             return None
         cut = slicing.from_result(maker, axis)
         return cut if cut and cut.divides(maker, self.count) else None
 
     def _add_results(self, leaf: _Leaf) -> None:
         members = set(leaf.nodes)
-        for value in [*leaf.gradients, *(node.outputs[0] for node in leaf.nodes)]:
+        for value in [*leaf.gradients, *made_by(leaf.nodes)]:
             if value not in self.axes:
                 continue
             leaf.made.append((value, self.axes[value]))
-            later = [node for node in self.readers.get(value, ()) if node not in members]
+            later = [node for node in self.readers[value] if node not in members]
             # One update's result can be the next one's gradient, as a sum over micro-batches is.
             is_final = value in self.flat.results and value not in self.flat.facts.gradients
             if later and not is_final and value not in self.returned:
                 leaf.waiting.add(value)
-                if all(self._takes_it_from_the_host(node, value) for node in later):
+                if all(x.owner and x.owner.as_update().strategy.parks(value) for x in later):
                     leaf.parked.add(value)
-
-    def _takes_it_from_the_host(self, reader: Node, value: Value) -> bool:
-        marker = self.flat.owner.get(reader)
-        smallest = marker.as_update().strategy.parks_from if marker else None
-        return smallest is not None and value.size >= smallest
 
     def _saves_memory(self, leaf: _Leaf) -> bool:
         """Whether the device would hold less than the gradients, or as much and gain overlap."""
         held = leaf.waiting - leaf.parked
         for value, _ in leaf.read:
-            if not value.host_typed and self.maker.get(value) in self.flat.owner:
+            if not value.host_typed and value in self.maker and self.maker[value].owner:
                 held.add(value)
         before, after = (sum(v.nbytes for v in values) for values in (leaf.gradients, held))
         return after < before or (after == before and leaf.uses_the_host)
@@ -234,8 +232,7 @@ class _Finder:
         if not known:  # Only the gradient is here. It is sharded like the parameter of its shape.
             axis_of_shape = {value.shape: axis for value, axis in stacks}
             for value in shards:
-                is_updated = any(node in self.flat.owner for node in self.readers.get(value, ()))
-                if is_updated and value.shape in axis_of_shape:
+                if value.shape in axis_of_shape and self._is_read_by_an_update(value):
                     known.append((value, axis_of_shape[value.shape]))
         return [shards[value].shape[axis] == value.shape[axis] for value, axis in known]
 
@@ -244,15 +241,18 @@ class _Finder:
         size = leaf.gradients[0].size
         alike = [node for node in self.nodes if all(value.size == size for value in node.outputs)]
         reached = derived(alike, leaf.gradients)
-        if any(self._takes_layers_apart(x) for v in reached for x in self.readers.get(v, ())):
+        if any(self._takes_layers_apart(x) for v in reached for x in self.readers[v]):
             apart = [x for x in self.nodes if x.name in _TAKING_APART or rules.is_view(x)]
             reached = derived(apart, reached)
-        return any(x in self.flat.owner for value in reached for x in self.readers.get(value, ()))
+        return any(map(self._is_read_by_an_update, reached))
+
+    def _is_read_by_an_update(self, value: Value) -> bool:
+        return any(node.owner for node in self.readers[value])
 
     def _takes_layers_apart(self, node: Node) -> bool:
         """True of the gradient of `jnp.stack`."""
         is_one_layer = node.outputs and node.outputs[0].size * self.count == node.inputs[0].size
-        return node.name in _TAKING_APART and bool(is_one_layer) and node not in self.flat.owner
+        return node.name in _TAKING_APART and bool(is_one_layer) and not node.owner
 
     def _what_it_waits_for(self, leaf: _Leaf) -> Obstacle | None:
         """None if its gradient need not exist whole."""
@@ -262,26 +262,22 @@ class _Finder:
             returned = Obstacle(gradient, self.scan, "the step returns it", "Return only its norm.")
             return returned if is_returned else None
         if self._takes_layers_apart(blocked):
-            return Obstacle(
-                gradient, blocked, "the layers are stacked inside the step", STORE_STACKED
-            )
+            return Obstacle(gradient, blocked, *STACKED_IN_THE_STEP)
         awaited = [v for v in blocked.inputs if v in self.late and v not in self.axes]
         # The first reduction on the way names the cause better than the scalar work after it.
         behind = [x for x in ancestors(self.nodes, awaited) if not self.late.isdisjoint(x.inputs)]
-        behind.sort(key=lambda x: (self.axes.keys().isdisjoint(x.inputs), x not in self.flat.owner))
+        behind.sort(key=lambda x: (self.axes.keys().isdisjoint(x.inputs), not x.owner))
         cause = next((node for node in behind if node.name.startswith(("reduce", "dot"))), None)
         if cause:
             reason = f"it waits for a {cause.name} over all layers"
         else:
             cause, reason = blocked, f"{blocked.name} does not treat each layer alone"
-        marker = self.flat.owner.get(cause)
-        is_asked_for = marker and marker.as_update().strategy.parks_from
         remedy = 'Inside the optimizer, and with gradients="host", it can wait on the host.'
-        if is_asked_for:
+        if cause.owner and cause.owner.as_update().strategy.parks_from:
             remedy = ""
-        elif cause is blocked and not marker:
+        elif cause is blocked and not cause.owner:
             remedy = "Have one scan read the stack, as it is stored."
-        return Obstacle(gradient, cause, reason, remedy, marker=marker)
+        return Obstacle(gradient, cause, reason, remedy)
 
     def _first_that_cannot_be_cut(self, leaf: _Leaf) -> Node | None:
         reached = set(leaf.gradients)

@@ -15,9 +15,8 @@ import itertools
 from collections.abc import Collection, Container
 
 from offload_opt._compat import Array
-from offload_opt._compiler.analysis import rules
+from offload_opt._compiler.analysis import copies, rules
 from offload_opt._compiler.ir.graph import Graph, Node, Value
-from offload_opt._compiler.step.reader import fetched_from
 from offload_opt._compiler.tracing import link, trace
 
 _LEAVES_AHEAD = 2
@@ -26,13 +25,7 @@ _LEAVES_AHEAD = 2
 
 def near_readers(graph: Graph, stored: Container[Value], *, begins: Value | None = None) -> Graph:
     """`begins` is given for saved activations. None of them is fetched before it exists."""
-    origin: dict[Value, Value] = {}
-    """For a fetched leaf, and each cast or view of one, the array on the host."""
-    views: dict[Value, Node] = {}
-    for node in graph.nodes:
-        origin.update((v, x) for v in node.outputs if (x := fetched_from(node, v, stored)))
-        if rules.is_view(node) and node.inputs[0] in origin:
-            origin[node.outputs[0]], views[node.outputs[0]] = origin[node.inputs[0]], node
+    origin = copies.with_views(graph, stored)
     weights = {origin[value] for value in in_the_model(graph) if value in origin}
     origin = {value: source for value, source in origin.items() if source in weights}
     if not origin:
@@ -42,10 +35,11 @@ def near_readers(graph: Graph, stored: Container[Value], *, begins: Value | None
     def near(value: Value) -> Value:
         if value not in origin:
             return value
-        if value not in views:
+        maker = graph.makers[value]
+        if not rules.is_view(maker):
             return fetcher.fetch(origin[value])
-        fetcher.nodes.append(views[value].rewired([near(views[value].inputs[0])], [value.twin()]))
-        return fetcher.nodes[-1].outputs[0]
+        fetcher.nodes.append(maker.rewired([near(maker.inputs[0])], [view := value.twin()]))
+        return view
 
     for node in graph.nodes:
         is_moved = all(value in origin for value in node.outputs)
@@ -53,19 +47,16 @@ def near_readers(graph: Graph, stored: Container[Value], *, begins: Value | None
             fetcher.nodes.append(node)
         else:
             fetcher.add_reader(node.rewired(list(map(near, node.inputs))))
-    return trace.without_dead_code(Graph(graph.inputs, fetcher.nodes, graph.outputs))
+    return graph.with_nodes(fetcher.nodes).without_dead_code()
 
 
 def room_for(leaves: Collection[Value]) -> int:
     """The bytes of them that may be on their way across the link."""
-    return _LEAVES_AHEAD * _typical_bytes(leaves)
-
-
-def _typical_bytes(weights: Collection[Value]) -> int:
-    """Half of all bytes are in leaves of at least this size. It does not grow with the depth."""
-    sizes = sorted(value.nbytes for value in weights)
+    sizes = sorted(value.nbytes for value in leaves)
     below = list(itertools.accumulate(sizes))
-    return sizes[bisect.bisect_left(below, below[-1] / 2)]
+    # Half of all bytes are in leaves of at least this size, which does not grow with the depth.
+    typical = sizes[bisect.bisect_left(below, below[-1] / 2)]
+    return _LEAVES_AHEAD * typical
 
 
 def in_the_model(graph: Graph) -> set[Value]:

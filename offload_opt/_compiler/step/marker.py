@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from offload_opt import _backends, _compat
@@ -113,10 +113,8 @@ def _expand(
 
 def _weighs_costs(params: Mapping[str, Any]) -> bool:
     """Whether an equation with these parameters is, or holds, an update with `mode="auto"`."""
-    if isinstance(params.get("update"), Update):
-        return params["update"].strategy.mode == "auto"
-    inner = (eqn for x in jaxprs_in_params(params) for eqn in _compat.open_jaxpr(x)[0].eqns)
-    return any(_weighs_costs(eqn.params) for eqn in inner)
+    nested = [params, *(eqn.params for eqn in trace.equations_in(params))]
+    return any(x["update"].strategy.mode == "auto" for x in nested if "update" in x)
 
 
 def _check_callers(update: Update) -> None:
@@ -129,9 +127,10 @@ def lower_with(primitive: Primitive, expand: Callable[..., Sequence[Array]]) -> 
     """Lowers `primitive` as `expand(backend, *operands, **params)`, and runs it under a `jit`."""
 
     def rule(platform: str | None, ctx: Any, *args: Any, **params: Any) -> Any:
+        is_state = ()
         if primitive is update_p:
             _check_callers(params["update"])
-        is_state = params["update"].ports.inputs if primitive is update_p else ()
+            is_state = params["update"].ports.inputs
         state = itertools.compress(zip(args, ctx.avals_in, strict=True), is_state)
         strayed = [x for x, aval in state if aval.memory_space != HOST]
         aliases.keep_in_one_memory(ctx.module_context.module, strayed)
@@ -182,11 +181,11 @@ def _differentiate(
     def run(changed: dict[int, Array]) -> list[Array]:
         return _expand(backend, *(changed.get(at, x) for at, x in enumerate(primals)), **params)  # pyright: ignore
 
-    results, slopes = jax.jvp(run, [{at: primals[at] for at in moving}], [moving])
+    results, derivatives = jax.jvp(run, [{at: primals[at] for at in moving}], [moving])
     types = (jax.typeof(x).to_tangent_aval() for x in results)
     return results, [
-        ad.Zero(aval) if aval.dtype == jax.dtypes.float0 else slope
-        for aval, slope in zip(types, slopes, strict=True)
+        ad.Zero(aval) if aval.dtype == jax.dtypes.float0 else tangent
+        for aval, tangent in zip(types, derivatives, strict=True)
     ]
 
 

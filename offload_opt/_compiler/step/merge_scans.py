@@ -8,6 +8,7 @@ Two passes through one model give two backward scans, and two whole gradients:
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
@@ -52,36 +53,32 @@ def _merged(graph: Graph, first: Node, second: Node) -> Graph:
     at = graph.nodes.index(second)
     earlier = [node for node in graph.nodes[:at] if node is not first]
     late = derived(earlier, first.outputs)
-    nodes = [node for node in earlier if late.isdisjoint(node.inputs)]
-    moved = [node for node in earlier if not late.isdisjoint(node.inputs)]
-    inputs = free_values([first, second])
-    results = trace.splice(functools.partial(_one_scan, [first, second], inputs), inputs, nodes)
-    renamed = dict(zip(first.outputs + second.outputs, results, strict=True))
-    nodes += [node.renamed(renamed) for node in (*moved, *graph.nodes[at + 1 :])]
-    return Graph(graph.inputs, nodes, [renamed.get(value, value) for value in graph.outputs])
+    step, inputs = trace.Rewriter(graph), free_values([first, second])
+    step.keep(*(node for node in earlier if late.isdisjoint(node.inputs)))
+    both = functools.partial(_one_scan, [first, second], inputs)
+    step.replace(first.outputs + second.outputs, both, inputs)
+    step.keep(*(node for node in earlier if not late.isdisjoint(node.inputs)))
+    step.keep(*graph.nodes[at + 1 :])
+    return step.graph()
 
 
 def _one_scan(scans: Sequence[Node], inputs: Sequence[Value], *arrays: Array) -> list[Array]:
     given = dict(zip(inputs, arrays, strict=True))
-    carried = [control_flow.carry_positions(scan) for scan in scans]
-    stacks = [scan.inputs[at.stop :] for scan, at in zip(scans, carried, strict=True)]
-    shared = list(dict.fromkeys(value for own in stacks for value in own))
+    constants, carries, stacks = zip(*(control_flow.split(x, x.inputs) for x in scans), strict=True)
+    shared = list(dict.fromkeys(itertools.chain(*stacks)))  # A stack that both read is sliced once.
 
     def read(values: Sequence[Value]) -> list[Array]:
-        return [jnp.asarray(replay.read(given, value)) for value in values]
+        return list(map(jnp.asarray, replay.read_all(given, values)))
 
-    def turn(carries: list[list[Array]], slabs: list[Array]) -> tuple[list, list]:
-        layer, new_carries, stacked = dict(zip(shared, slabs, strict=True)), [], []
-        for scan, at, own, carry in zip(scans, carried, stacks, carries, strict=True):
-            operands = [*read(scan.inputs[: at.start]), *carry, *(layer[value] for value in own)]
+    def turn(carried: list[list[Array]], slices: list[Array]) -> tuple[list, list]:
+        layer, results = dict(zip(shared, slices, strict=True)), []
+        for at, scan in enumerate(scans):
+            operands = [*read(constants[at]), *carried[at], *replay.read_all(layer, stacks[at])]
             with replay.context(scan):
-                results = replay.run_graph(scan.bodies[0], operands, host=False)
-            new_carries.append(results[: len(at)])
-            stacked.append(results[len(at) :])
-        return new_carries, stacked
+                results.append(replay.run_turn(scan, operands))
+        return [carry for carry, _ in results], [stacked for _, stacked in results]
 
-    start = [read(scan.inputs[at.start : at.stop]) for scan, at in zip(scans, carried, strict=True)]
-    options = {key: scans[0].eqn.params[key] for key in ("length", "reverse")}
+    start, reverse = list(map(read, carries)), scans[0].eqn.params["reverse"]
     with replay.context(scans[0]):
-        finals, stacked = lax.scan(turn, start, read(shared), **options)
-    return [x for final, own in zip(finals, stacked, strict=True) for x in (*final, *own)]
+        finals, stacked = lax.scan(turn, start, read(shared), scans[0].turns, reverse)
+    return [*finals[0], *stacked[0], *finals[1], *stacked[1]]

@@ -5,20 +5,27 @@ import dataclasses
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from offload_opt import _lines
-from offload_opt._compat import open_jaxpr
-from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value, derived, makers, readers
+from offload_opt._compiler.analysis import copies, rules
+from offload_opt._compiler.ir.graph import (
+    Graph,
+    Node,
+    Value,
+    derived,
+    read_by,
+)
 from offload_opt._compiler.ir.program import Obstacle
 from offload_opt._compiler.ir.update import Limits, Update
 from offload_opt._compiler.step import leaf_fetch
-from offload_opt._compiler.step.reader import fetched_from, host_originals
-from offload_opt._compiler.tracing import control_flow, link
+from offload_opt._compiler.tracing import control_flow, link, trace
 from offload_opt._units import format_bytes, printable
 
-STORE_STACKED = "Stack the layers once, before training, and keep them so."
+STACKED_IN_THE_STEP = (
+    "the layers are stacked inside the step",
+    "Stack the layers once, before training, and keep them so.",
+)
 _MICRO_BATCHES = (
     "If it runs micro-batches, move them inside the layer with offload_opt.chunked, or make each a "
     'step of its own, with optax.MultiSteps and gradients="host".'
@@ -27,7 +34,7 @@ SCAN_THE_STACK = (
     "If this loop indexes a stack, as in w[i], pass the stack to lax.scan as its xs. "
     + _MICRO_BATCHES
 )
-_SCAN_IT = "Pass the whole stack to one lax.scan as its xs."
+_TAKEN_APART = "the stack is taken apart by hand", "Pass the whole stack to one lax.scan as its xs."
 _CHECKPOINT_A_LAYER = "Put jax.checkpoint around the layer, inside the scan."
 _INSIDE_THE_UPDATE = (
     "Elementwise work on the new weights, and its sum or maximum, need no copy if every array in "
@@ -67,15 +74,16 @@ def whole_copies(before: Graph, after: Graph, named: Sequence[Obstacle]) -> Iter
     """Any other stack that comes from the host whole: new weights, their average, or state."""
     scans = filter(control_flow.is_long_scan, before.nodes)
     scanned = [x.inputs[at] for x in scans for at in control_flow.sliced_positions(x)]
-    updated = [value for node in before.nodes if node.update for value in node.inputs]
+    updated = read_by(node for node in before.nodes if node.update)
     # The layers may be stored along another axis than the one that a scan reads them by.
     shapes = {_unordered(v) for v in scanned if len(v.shape) > 2} & set(map(_unordered, updated))
-    seen, read_by, maker = {x.array for x in named}, readers(after), makers(after.nodes)
-    for copy, original in host_originals(after).items():
+    seen = {obstacle.array for obstacle in named}
+    for copy, original in copies.originals(after).items():
         if _unordered(original) not in shapes or original in seen:
             continue
         seen.add(original)
-        reader = read_by.get(copy, [maker[copy]])[0]
+        maker = after.makers[copy]
+        reader = next(iter(after.readers[copy]), maker)
         if reader.name in _LOOPS:
             continue  # `whole_weights` judges what the model reads.
         reason, remedy = "the step works on a copy of the stack", _INSIDE_THE_UPDATE
@@ -84,9 +92,7 @@ def whole_copies(before: Graph, after: Graph, named: Sequence[Obstacle]) -> Iter
         elif copy in after.outputs:
             reason, remedy = "the step returns a copy of the stack", "Return it in host memory."
         is_large = original.nbytes > Limits().smallest_piece
-        yield Obstacle(
-            original, maker[copy], reason, remedy, kind="host arrays", is_unwanted=is_large
-        )
+        yield Obstacle(original, maker, reason, remedy, kind="host arrays", is_unwanted=is_large)
 
 
 def _unordered(value: Value) -> tuple[int, ...]:
@@ -97,12 +103,9 @@ def _reads_of_copies(
     graph: Graph, stored: Collection[Value]
 ) -> Iterator[tuple[Node, Value, Value]]:
     """Each node that does more than view a copy of a stored array, the copy, and that array."""
-    origin: dict[Value, Value] = {}
+    origin = copies.with_views(graph, stored)
     for node in graph.nodes:
-        origin.update((v, x) for v in node.outputs if (x := fetched_from(node, v, stored)))
-        if rules.is_view(node) and node.inputs[0] in origin:
-            origin[node.outputs[0]] = origin[node.inputs[0]]
-        else:
+        if not rules.is_view(node):
             yield from ((node, value, origin[value]) for value in node.inputs if value in origin)
 
 
@@ -120,41 +123,36 @@ def _stacks(graph: Graph, stored: Collection[Value], least: float) -> set[Value]
             found |= layered
         elif read and all(value in behind or not value.shape for value in node.inputs):
             behind[node.outputs[0]] = set().union(*map(behind.__getitem__, read))
-        for value in node.outputs:
-            if source := fetched_from(node, value, stored):
-                behind[value] = {source}
+        behind.update((v, {source}) for v, source in copies.fetched_by(node, stored).items())
     return found
 
 
 def _is_or_holds_a_loop(eqn: JaxprEqn) -> bool:
-    inner = (x for jaxpr in jaxprs_in_params(eqn.params) for x in open_jaxpr(jaxpr)[0].eqns)
-    is_loop = eqn.primitive.name in _LOOPS and eqn.params.get("length") != 1
-    return is_loop or ("update" not in eqn.params and any(map(_is_or_holds_a_loop, inner)))
+    nested = [eqn, *trace.equations_in(eqn.params)]
+    return any(x.primitive.name in _LOOPS and x.params.get("length") != 1 for x in nested)
 
 
 def _saved_casts(graph: Graph, stored: Collection[Value]) -> Iterator[Obstacle]:
     """A scan that is not rematerialized stacks what it makes of each layer, such as a cast."""
-    read_by = readers(graph)
     for scan, copy, origin in _reads_of_copies(graph, stored):
         if scan.name != "scan" or not scan.bodies or len(copy.shape) < 3:
             continue
         (body,), at = scan.bodies, scan.inputs.index(copy)
         alike = derived(list(filter(rules.is_view, body.nodes)), [body.inputs[at]])
         for result, inner in zip(scan.outputs, body.outputs, strict=True):
-            is_kept = not all(map(link.is_parking, read_by.get(result, ())))
+            is_kept = not all(map(link.is_parking, graph.readers[result]))
             if at in control_flow.sliced_positions(scan) and inner in alike and is_kept:
                 reason = "a copy of each layer is saved for the backward pass"
                 yield _of_weights(origin, scan, reason, _CHECKPOINT_A_LAYER)
 
 
 def _why_whole(stack: Value, copy: Value, node: Node) -> Obstacle:
+    is_scanned = any(node.inputs[at] is copy for at in control_flow.sliced_positions(node))
     if node.name in ("concatenate", "stack"):
-        reason, remedy = "the layers are stacked inside the step", STORE_STACKED
+        reason, remedy = STACKED_IN_THE_STEP
     elif node.name in _SLICES:
-        reason, remedy = "the stack is taken apart by hand", _SCAN_IT
-    elif any(node.inputs[at] is copy for at in control_flow.sliced_positions(node)) and (
-        node.inputs.count(copy) == 1
-    ):
+        reason, remedy = _TAKEN_APART
+    elif is_scanned and node.inputs.count(copy) == 1:
         reason, remedy = "their layer axis is sharded", "Shard another axis."
     elif node.name in _LOOPS:
         reason = "each turn of this loop can read all of them"
@@ -180,31 +178,28 @@ def _hidden_by(call: Node) -> tuple[str, str]:
 
 def whole_gradients(graph: Graph) -> Iterator[Obstacle]:
     """Stacked gradients that do not go straight from a scan to an update. `sink` has the rest."""
-    maker = makers(graph.nodes)
     for node in graph.nodes:
         for gradient, update in _gradients_read(node):
-            source = _source(gradient, maker) if len(gradient.shape) > 2 else None
+            source = _source(gradient, graph.makers) if len(gradient.shape) > 2 else None
             if source is None:
                 continue
             if source.name == "scan" and not node.update:
                 culprit, reason = node, f"the update is inside a {node.name}"
                 remedy = "To skip a step, use optax.apply_if_finite inside the optimizer."
             elif source.name in ("pad", "concatenate", "stack", "dynamic_update_slice"):
-                culprit, reason, remedy = source, "the stack is taken apart by hand", _SCAN_IT
+                culprit, (reason, remedy) = source, _TAKEN_APART
             elif not source.bodies and _is_or_holds_a_loop(source.eqn):
                 culprit, (reason, remedy) = source, _hidden_by(source)
             else:
                 continue
-            smallest = update.strategy.parks_from
-            is_unwanted = smallest is not None and gradient.size >= smallest
+            is_unwanted = update.strategy.parks(gradient)
             yield Obstacle(gradient, culprit, reason, remedy, is_unwanted=is_unwanted)
 
 
 def _gradients_read(node: Node) -> Iterator[tuple[Value, Update]]:
     """Its operands that an update takes as gradients: its own, or one in a branch of it."""
-    if update := node.update:
-        pairs = zip(node.inputs, update.graph.inputs, strict=True)
-        yield from ((value, update) for value, inner in pairs if inner in update.facts.gradients)
+    if node.update:
+        yield from ((value, node.update) for value in node.gradients())
     elif node.name == "cond":
         for body, operands in control_flow.bodies_with_operands(node):
             outer = dict(zip(body.inputs, operands, strict=True))
@@ -223,7 +218,7 @@ def describe(obstacles: Sequence[Obstacle]) -> dict[str, _lines.Line | None]:
     """A sentence or two for each cause, and its line."""
     sizes: collections.Counter[tuple] = collections.Counter()
     for x in obstacles:
-        nodes = filter(None, (x.node, x.marker))
+        nodes = filter(None, (x.node, x.node.owner))  # A traceback may end inside the update.
         line = _lines.users_line(node.source or node.eqn.source_info for node in nodes)
         sizes[x.kind, x.parked, line, x.reason, x.remedy] += x.array.nbytes
     found = {}

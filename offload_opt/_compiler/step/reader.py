@@ -11,10 +11,10 @@ from collections.abc import Container, Mapping, Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from offload_opt._compat import DEVICE, Array
-from offload_opt._compiler.analysis import slicing
+from offload_opt._compat import Array
+from offload_opt._compiler.analysis import copies, slicing
 from offload_opt._compiler.analysis.slicing import Cut
-from offload_opt._compiler.ir.graph import Graph, Node, Value, makers
+from offload_opt._compiler.ir.graph import Graph, Node, Value
 from offload_opt._compiler.ir.update import Facts, Slab
 from offload_opt._compiler.step import inner_loops
 from offload_opt._compiler.tracing import control_flow, link, replay
@@ -33,29 +33,6 @@ class _Source:
     comes_ahead: bool
 
 
-def fetched_from(node: Node, value: Value, stored: Container[Value]) -> Value | None:
-    """The `stored` array of which `node` makes `value` a copy on the device."""
-    if node.name != "device_put" or value.host_typed:
-        return None
-    source = node.inputs[node.outputs.index(value)]
-    fetched = source.aval.update(memory_space=DEVICE)
-    if max(x.sharding.mesh.size for x in (fetched, value.aval)) <= 1:
-        # A stack that a loop has filled need not name the mesh of a single device.
-        fetched = fetched.update(sharding=value.aval.sharding)
-    return source if source in stored and fetched == value.aval else None
-
-
-def host_originals(graph: Graph, except_for: Container[Value] = ()) -> dict[Value, Value]:
-    """For each device copy that `graph` makes of an array in host memory, that array."""
-    found = {}
-    for node in graph.nodes:
-        stored = [value for value in node.inputs if value.shape and value.host_typed]
-        for copy in node.outputs:
-            if (original := fetched_from(node, copy, stored)) and copy not in except_for:
-                found[copy] = original
-    return found
-
-
 class Reader:
     """Reads one layer of a scan's operands, and runs its body on that."""
 
@@ -63,17 +40,15 @@ class Reader:
         self, graph: Graph, scan: Node, facts: Facts, renewed: Container[Value] = ()
     ) -> None:
         """`renewed` are stacks that the loop itself makes, each layer just before it is read."""
-        self._facts, self._renewed = facts, renewed
-        self.scan, self.carried = scan, control_flow.carry_positions(scan)
-        self.count, self.reverse = scan.eqn.params["length"], scan.eqn.params["reverse"]
-        self._wholes, stacks = scan.inputs[: self.carried.stop], scan.inputs[self.carried.stop :]
-        self._maker, self._arguments = makers(graph.nodes), set(graph.inputs)
-        self._sources = {stack: self._source(stack) for stack in stacks}
+        self._graph, self._facts, self._renewed = graph, facts, renewed
+        self.scan, self.count = scan, scan.turns
+        self._constants, self._carry, self._stacks = control_flow.split(scan, scan.inputs)
+        self._sources = {stack: self._source(stack) for stack in self._stacks}
         self.ahead = {stack: x.slab for stack, x in self._sources.items() if x.comes_ahead}
         """The operands whose layers arrive a turn early, and what each is a view of."""
         self.fetched_stacks = [x.whole for x in self.ahead.values() if x.whole not in renewed]
         self.device_stacks = [x.slab.whole for x in self._sources.values() if not x.comes_ahead]
-        self.inputs = [*self._wholes, *self.device_stacks, *self.fetched_stacks]
+        self.inputs = [*self._constants, *self._carry, *self.device_stacks, *self.fetched_stacks]
 
     @property
     def inner_loops(self) -> list[Node]:
@@ -93,10 +68,12 @@ class Reader:
 
     def _source(self, stack: Value) -> _Source:
         """Follows a stack back to a stored one, of which each device has a part of every layer."""
-        as_it_is, stored = _Source(Slab(stack, 0, self.count), (), False), self._facts.on_host
+        as_it_is = _Source(Slab(stack, 0, self.count), (), False)
         value, axis, views, is_fetched = stack, 0, list[tuple[Node, Cut]](), False
-        while (node := self._maker.get(value)) and not (is_fetched or value in self._renewed):
-            if on_host := fetched_from(node, value, stored):
+        while (node := self._graph.makers.get(value)) and not (
+            is_fetched or value in self._renewed
+        ):
+            if on_host := copies.fetched_by(node, self._facts.on_host).get(value):
                 value, is_fetched = on_host, True
                 continue
             cut = slicing.from_result(node, axis) if len(node.inputs) == 1 else None
@@ -104,24 +81,21 @@ class Reader:
                 return as_it_is
             views.append((node, cut))
             value, axis = node.inputs[0], cut.inputs[0]
-        shard, comes_ahead = self._facts.shards.get(value), is_fetched or value in self._renewed
-        is_divided = value.aval.sharding.spec[axis] or (
-            shard and shard.shape[axis] != value.shape[axis]
-        )
-        is_stored = comes_ahead or value in self._arguments
-        if is_divided or not is_stored or value.host_typed != is_fetched:
+        slab = self._facts.slab(value, axis, self.count)
+        comes_ahead = is_fetched or value in self._renewed
+        is_stored = comes_ahead or value in self._graph.inputs
+        if slab is None or not is_stored or value.host_typed != is_fetched:
             return as_it_is
-        slab = Slab(value, axis, self.count, shard and shard.spec)
         return _Source(slab, views[::-1], comes_ahead)
 
     def axes_of(self, value: Value) -> set[int | None]:
         """The axes along which the scan reads `value`. None stands for all of it at once."""
         slabs = (source.slab for source in self._sources.values())
         axes: set[int | None] = {slab.axis for slab in slabs if slab.whole is value}
-        return axes | {None} if value in self._wholes else axes
+        return axes | {None} if value in self._constants + self._carry else axes
 
     def start(self, given: Arrays) -> list[Array]:
-        return [jnp.asarray(replay.read(given, self.scan.inputs[at])) for at in self.carried]
+        return list(map(jnp.asarray, replay.read_all(given, self._carry)))
 
     def fetch(self, given: Arrays, index: Array) -> list[Array]:
         """One layer of each of `fetched_stacks`."""
@@ -140,7 +114,7 @@ class Reader:
         fetched: Sequence[Array],
         index: Array,
         parts: int,
-    ) -> tuple[list[Array], list[Array]]:
+    ) -> tuple[list[Array], Arrays]:
         """The new carry, and a slab of each stacked result. Inner loops are cut into `parts`."""
         scan, ahead = self.scan, dict(zip(self.ahead, fetched, strict=True))
 
@@ -153,9 +127,10 @@ class Reader:
                 x = slicing.run(node, cut, [x], index, self.count)
             return x
 
-        constants = [replay.read(given, value) for value in scan.inputs[: self.carried.start]]
-        layers = [lax.squeeze(layer_of(stack), [0]) for stack in scan.inputs[self.carried.stop :]]
+        constants = replay.read_all(given, self._constants)
+        layers = [lax.squeeze(layer_of(stack), [0]) for stack in self._stacks]
         with replay.context(scan):
             results = inner_loops.run(scan.bodies[0], [*constants, *carry, *layers], parts)
         results = list(map(jnp.asarray, results))
-        return results[: len(carry)], [x[None] for x in results[len(carry) :]]
+        stacked = zip(control_flow.stacked_results(scan), results[len(carry) :], strict=True)
+        return results[: len(carry)], {stack: x[None] for stack, x in stacked}

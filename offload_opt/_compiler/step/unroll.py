@@ -9,7 +9,7 @@ import functools
 import jax.numpy as jnp
 
 from offload_opt._compat import Array
-from offload_opt._compiler.ir.graph import Graph, Node, Value
+from offload_opt._compiler.ir.graph import Graph, Node
 from offload_opt._compiler.tracing import control_flow, replay, trace
 
 MOST_TURNS = 16
@@ -17,16 +17,15 @@ MOST_TURNS = 16
 
 
 def unroll(graph: Graph) -> Graph:
-    nodes, renamed = list[Node](), dict[Value, Value]()
+    if not any(map(_is_short_loop_over_stacks, graph.nodes)):
+        return graph
+    update = trace.Rewriter(graph)
     for node in graph.nodes:
         if _is_short_loop_over_stacks(node):
-            operands = node.renamed(renamed).inputs
-            results = trace.splice(functools.partial(_written_out, node), operands, nodes)
-            renamed.update(zip(node.outputs, results, strict=True))
+            update.replace(node.outputs, functools.partial(_written_out, node), node.inputs)
         else:
-            nodes.append(node.renamed(renamed))
-    outputs = [renamed.get(value, value) for value in graph.outputs]
-    return trace.without_dead_code(Graph(graph.inputs, nodes, outputs)) if renamed else graph
+            update.keep(node)
+    return update.graph().without_dead_code()
 
 
 def _is_short_loop_over_stacks(node: Node) -> bool:
@@ -37,9 +36,8 @@ def _is_short_loop_over_stacks(node: Node) -> bool:
 
 
 def _written_out(scan: Node, *operands: Array) -> list[Array]:
-    carried, turns = control_flow.carry_positions(scan), range(scan.turns)
-    constants, carry = operands[: carried.start], operands[carried.start : carried.stop]
+    constants, carry, stacks = control_flow.split(scan, operands)
+    turns = range(scan.turns)
     for turn in reversed(turns) if scan.eqn.params["reverse"] else turns:
-        slabs = [stack[turn] for stack in operands[carried.stop :]]
-        carry = replay.run_graph(scan.bodies[0], [*constants, *carry, *slabs], host=False)
+        carry, _ = replay.run_turn(scan, [*constants, *carry, *(x[turn] for x in stacks)])
     return list(map(jnp.asarray, carry))

@@ -2,11 +2,11 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.sharding import Sharding
 
 from offload_opt import _compat
@@ -18,7 +18,6 @@ from offload_opt._compiler.ir import program as ops
 from offload_opt._compiler.ir.graph import Graph, Node, Value
 from offload_opt._compiler.ir.program import Obstacle, Program, Slot
 from offload_opt._compiler.ir.update import Facts, Shard, Update
-from offload_opt._compiler.ir.verify import after_a_pass
 from offload_opt._compiler.passes.emit import emit
 from offload_opt._compiler.passes.pin import pin
 from offload_opt._compiler.passes.pipeline import compile_update
@@ -31,13 +30,10 @@ from offload_opt._compiler.step import (
     leaf_fetch,
     marker,
     merge_scans,
+    obstacles,
     sink,
 )
-from offload_opt._compiler.step.obstacles import warn, whole_copies, whole_gradients, whole_weights
 from offload_opt._compiler.tracing import control_flow, link, trace
-
-Shards = Mapping[Value, Shard]
-"""For the values whose sharding is known."""
 
 step_p = Primitive("offload_step")
 step_p.multiple_results = True
@@ -62,14 +58,13 @@ def bind(
 
 def has_host_work(jaxpr: Jaxpr) -> bool:
     """Whether it has a marker, or fetches an array from the host."""
-    return any(map(_holds_host_work, _compat.open_jaxpr(jaxpr)[0].eqns))
+    return any(map(_is_host_work, trace.equations_in({"jaxpr": jaxpr})))
 
 
-def _holds_host_work(eqn: JaxprEqn) -> bool:
+def _is_host_work(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name == "device_put":
         return any(getattr(x.aval, "memory_space", None) == _compat.HOST for x in eqn.invars)
-    is_ours = eqn.primitive in (marker.update_p, link.fetch_p, link.park_p)
-    return is_ours or any(map(has_host_work, jaxprs_in_params(eqn.params)))
+    return eqn.primitive in (marker.update_p, link.fetch_p, link.park_p)
 
 
 def compile_step(
@@ -91,39 +86,33 @@ def compile_step(
 
 
 def rewrite_step(
-    graph: Graph, facts: Facts, *, parks_activations: bool = False
+    graph: Graph, facts: Facts, parks_activations: bool
 ) -> tuple[Graph, list[Obstacle]]:
     """The rewrites that need to see beyond an update. `facts` are those of the arguments."""
-    nodes = [_unranked(node) if _is_open(node) else node for node in graph.nodes]
-    graph = trace.without_dead_code(Graph(graph.inputs, nodes, graph.outputs))
-    graph = after_a_pass(absorb.absorb(graph, list(filter(_is_open, graph.nodes)), facts.shards))
-    for node in list(filter(_is_open, graph.nodes)):
-        graph = adopt.adopt(graph, node, facts.shards) if node in graph.nodes else graph
-    graph = merge_scans.merge(after_a_pass(graph))
-    graph = layer_fetch.into_loops(after_a_pass(graph), facts)
+    graph = graph.with_nodes(list(map(_unranked, graph.nodes))).without_dead_code()
+    graph = absorb.absorb(graph, facts.shards)
+    graph = adopt.adopt(graph, facts.shards)
+    graph = merge_scans.merge(graph)
+    graph = layer_fetch.into_loops(graph, facts)
     if parks_activations:
-        graph, stacks = activations.to_host(after_a_pass(graph))
+        graph, stacks = activations.to_host(graph)
         facts |= Facts(on_host=stacks)
-    as_written, obstacles = after_a_pass(graph), list(whole_gradients(graph))
-    graph, facts = ahead.update_ahead(graph, facts, _is_open)
-    graph, facts, unsunk = sink.sink(after_a_pass(graph), facts, _is_open)
-    graph = layer_fetch.into_scans(after_a_pass(graph), facts)
-    obstacles += unsunk
-    if facts.on_host:
-        obstacles += whole_weights(as_written, graph, facts.on_host)
-    obstacles += list(whole_copies(as_written, graph, obstacles))
-    if facts.on_host:
-        graph = leaf_fetch.near_readers(after_a_pass(graph), facts.on_host)
-    return _in_sequence(after_a_pass(graph)), obstacles
 
-
-def _is_open(node: Node) -> bool:
-    """Whether this is a marker that takes its operands as its graph does, and not under `vmap`."""
-    return node.update is not None and not node.eqn.params["batches"]
+    as_written = graph  # The rest replace the user's scans, whose lines an obstacle has to name.
+    graph, facts = ahead.update_ahead(graph, facts)
+    graph, facts, unsunk = sink.sink(graph, facts)
+    graph = layer_fetch.into_scans(graph, facts)
+    found = [*obstacles.whole_gradients(as_written), *unsunk]
+    if facts.on_host:
+        found += obstacles.whole_weights(as_written, graph, facts.on_host)
+    found += list(obstacles.whole_copies(as_written, graph, found))
+    return _in_sequence(leaf_fetch.near_readers(graph, facts.on_host)), found
 
 
 def _unranked(node: Node) -> Node:
-    """Drops what the marker guessed of its caller."""
+    """Drops what a marker guessed of its caller."""
+    if not node.can_be_rewritten:
+        return node
     update = marker.without_readiness(node.as_update())
     return dataclasses.replace(node, inputs=node.inputs[: len(update.graph.inputs)], update=update)
 
@@ -132,7 +121,7 @@ def _in_sequence(graph: Graph) -> Graph:
     """Tells each update when its inputs will exist, and which update it follows."""
     nodes, previous_results = list[Node](), list[Value]()
     for node in graph.nodes:
-        if _is_open(node):
+        if node.can_be_rewritten:
             update, inputs = node.as_update(), list(node.inputs)
             if not update.turn:
                 update, precursors = marker.with_readiness(update, readiness.of(inputs, nodes))
@@ -142,18 +131,18 @@ def _in_sequence(graph: Graph) -> Graph:
             node = dataclasses.replace(node, inputs=inputs + previous_results, update=update)
             previous_results = [value for value in node.outputs if value.shape]
         nodes.append(node)
-    return Graph(graph.inputs, nodes, graph.outputs)
+    return graph.with_nodes(nodes)
 
 
 def _compile(
     graph: Graph, facts: Facts, backend: Backend, whole: bool, parks_activations: bool
 ) -> Program:
     """For the step, or for a body of its control flow. `facts` are those of its inputs."""
-    obstacles: list[Obstacle] = []
+    found: list[Obstacle] = []
     if whole:
-        graph, obstacles = rewrite_step(graph, facts, parks_activations=parks_activations)
+        graph, found = rewrite_step(graph, facts, parks_activations)
         # What a cond passes on is sure to keep its sharding only inside an update.
-        facts |= Facts(sharding.known_shards(filter(_is_open, graph.nodes), facts.shards))
+        facts |= Facts(sharding.known_shards(graph.markers, facts.shards))
     written, slots = list[ops.Op](), dict[Value, Slot]()
 
     def slots_of(values: Sequence[Value]) -> list[Slot]:
@@ -162,22 +151,24 @@ def _compile(
     for node in graph.nodes:
         saves = parks_activations and activations.saves_inside(node)
         ends = slots_of(node.inputs), slots_of(node.outputs)
-        if _is_open(node):
-            program = compile_update(_as_called(node, facts.shards), backend)
+        if node.can_be_rewritten:
+            program = compile_update(_as_called(node, facts), backend)
             written.append(ops.Nested(*ends, node, [program]))
         elif node.eqn.primitive in (link.fetch_p, link.park_p):
             written += _crossing(node, *ends, backend)
-        elif node.bodies and (saves or _holds_host_work(node.eqn)):
+        elif node.bodies and (
+            saves or any(map(_is_host_work, trace.equations_in(node.eqn.params)))
+        ):
             bodies = []
             for body, operands in control_flow.bodies_with_operands(node):
                 pairs = zip(body.inputs, operands, strict=True)
                 inherited = facts.carried_over((x, v) for x, v in pairs if x.shape == v.shape)
                 bodies.append(_compile(body, inherited, backend, whole, saves))
-                obstacles += bodies[-1].obstacles
+                found += bodies[-1].obstacles
             written.append(ops.Nested(*ends, node, bodies))
         else:
             written.append(ops.Compute(*ends, dataclasses.replace(node, bodies=())))
-    program = Program(slots_of(graph.inputs), written, slots_of(graph.outputs), None, obstacles)
+    program = Program(slots_of(graph.inputs), written, slots_of(graph.outputs), None, found)
     return pin(program, backend)
 
 
@@ -198,9 +189,9 @@ def _crossing(
         yield ops.Fetch([prepared], outputs, None, marks)
 
 
-def _as_called(node: Node, shards: Shards) -> Update:
+def _as_called(node: Node, facts: Facts) -> Update:
     update = marker.as_given(node.as_update(), [value.host_typed for value in node.inputs])
-    known = Facts(shards).carried_over(zip(update.graph.inputs, node.inputs, strict=True))
+    known = Facts(facts.shards).carried_over(node.operands().items())
     return dataclasses.replace(update, facts=update.facts | known)
 
 
@@ -221,7 +212,7 @@ def _expand(
         )
     with jax.enable_x64(x64):
         program = compile_step(jaxpr, shardings, backend, parks_activations=parks_activations)
-        warn(program.obstacles)
+        obstacles.warn(program.obstacles)
         return emit(program, args)
 
 

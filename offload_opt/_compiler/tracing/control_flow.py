@@ -1,6 +1,7 @@
 """`cond`, `switch`, `while` and `scan`: how values pass through them, and how to run them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 from jax import lax
@@ -11,6 +12,7 @@ from offload_opt._compat import Array
 from offload_opt._compiler.ir.graph import Graph, Node, Value
 from offload_opt._hlo import proto
 
+Item = TypeVar("Item")
 Body = Callable[[Sequence[Array]], list[Array]]
 
 rarely_changes_p = hints.identity("rarely_changes")
@@ -48,7 +50,7 @@ def counter(turns: int) -> Array:
 def operand_positions(node: Node) -> list[Sequence[int]]:
     """For each body, the node's operand that feeds each of the body's inputs."""
     count = len(node.inputs)
-    if node.name == "cond":
+    if node.name == "cond" or not node.bodies:
         return [range(1, count)] * len(node.bodies)
     if node.name == "scan":
         return [range(count)]
@@ -58,9 +60,7 @@ def operand_positions(node: Node) -> list[Sequence[int]]:
 
 def bodies_with_operands(node: Node) -> Iterator[tuple[Graph, list[Value]]]:
     """Each body of a node, and the node's operands that feed the body's inputs."""
-    for body, positions in zip(
-        node.bodies, operand_positions(node) if node.bodies else (), strict=True
-    ):
+    for body, positions in zip(node.bodies, operand_positions(node), strict=True):
         yield body, [node.inputs[at] for at in positions]
 
 
@@ -79,13 +79,23 @@ def sliced_positions(node: Node) -> range:
     return range(carry_positions(node).stop, len(node.inputs)) if node.name == "scan" else range(0)
 
 
+def split(scan: Node, operands: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
+    """Divides what stands for a scan's operands into its constants, its carry and its stacks."""
+    carried, given = carry_positions(scan), list(operands)
+    return given[: carried.start], given[carried.start : carried.stop], given[carried.stop :]
+
+
+def final_carry(scan: Node) -> list[Value]:
+    return scan.outputs[: len(carry_positions(scan))]
+
+
 def stacked_results(scan: Node) -> list[Value]:
     return scan.outputs[len(carry_positions(scan)) :]
 
 
 def is_long_scan(node: Node) -> bool:
     """Whether it is a scan with a next layer to work ahead on."""
-    return node.name == "scan" and bool(node.bodies) and node.eqn.params["length"] > 1
+    return node.name == "scan" and bool(node.bodies) and node.turns > 1
 
 
 def passed_on(node: Node) -> dict[Value, Value]:

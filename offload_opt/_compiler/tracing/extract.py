@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from offload_opt._compat import DEVICE, Array, Type
-from offload_opt._compiler.ir.graph import Graph, Node, Value
+from offload_opt._compiler.ir.graph import Graph, Node, Value, free_values, made_by, renamed
 from offload_opt._compiler.ir.update import Facts, Ports, Slab, Strategy, Turn, Update
 from offload_opt._compiler.tracing import trace
 
@@ -23,28 +23,27 @@ def of_graph(
 
 def of_nodes(
     nodes: Sequence[Node],
-    operands: Sequence[Value],
     results: Sequence[Value],
     like: Mapping[Value, Value],
     strategy: Strategy,
     facts: Facts,
-) -> Update:
-    """For nodes whose types tell the memory. `like` has the operand that some results replace."""
-    inner = {value: without_memory(value) for value in operands}
-    copies = []
-    for node in nodes:
-        inner.update((value, without_memory(value)) for value in node.outputs)
-        copies.append(node.renamed(inner))
-    graph = Graph([inner[value] for value in operands], copies, [inner[value] for value in results])
+) -> tuple[Update, list[Value]]:
+    """An update and its operands, from nodes whose types tell the memory.
+
+    `like` has the array that some results replace. It becomes an operand, unless `nodes` make it.
+    """
+    made = set(made_by(nodes))
+    like = {v: like[v] for v in results if v in like and like[v] not in made}
+    operands = list(dict.fromkeys([*free_values(nodes), *like.values()]))
+    inner = {value: without_memory(value) for value in (*operands, *made)}
+    graph = Graph(
+        renamed(operands, inner), [x.renamed(inner) for x in nodes], renamed(results, inner)
+    )
     ports = Ports([value.host_typed for value in operands], [value.host_typed for value in results])
-    replaces, sharded_like = {}, {}
-    for position, result in enumerate(results):
-        if result in like:
-            sharded_like[position] = inner[like[result]]
-            if result.host_typed:
-                replaces[inner[result]] = inner[like[result]]
     update = of_graph(graph, operands, ports, strategy, facts)
-    return dataclasses.replace(update, replaces=replaces, sharded_like=sharded_like)
+    replaces = {inner[new]: inner[old] for new, old in like.items() if new.host_typed}
+    sharded_like = {at: inner[like[new]] for at, new in enumerate(results) if new in like}
+    return dataclasses.replace(update, replaces=replaces, sharded_like=sharded_like), operands
 
 
 def without_memory(value: Value) -> Value:
@@ -52,7 +51,7 @@ def without_memory(value: Value) -> Value:
     return Value(value.aval.update(memory_space=DEVICE))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Operand:
     """What one turn of a loop reads of `value`."""
 
@@ -66,21 +65,23 @@ class Operand:
 def of_turn(
     fn: Callable[..., Sequence[Array]],
     operands: Sequence[Operand],
-    results_on_host: Sequence[bool],
-    writes: Mapping[int, int],
+    writes: Sequence[Operand],
     strategy: Strategy,
     facts: Facts,
-    *,
     has_room: bool = False,
 ) -> Update:
-    """`fn(index, *operands)` as one turn. `writes` maps results to the operands they replace."""
+    """`fn(index, *operands)` as one turn of a loop.
+
+    Its first results are written over the slabs of `writes`. Any others go to the device.
+    """
     index_type = jax.ShapeDtypeStruct((), jnp.int32)
     graph = trace.trace(fn, [index_type, *(operand.type for operand in operands)])
     index, *inputs = graph.inputs
-    slabs = {value: x.slab for value, x in zip(inputs, operands, strict=True) if x.slab}
-    replaced = {result: inputs[operand] for result, operand in writes.items()}
-    turn = Turn(index, slabs, replaced, has_room)
-    ports = Ports([False, *(operand.on_host for operand in operands)], results_on_host)
+    inner = dict(zip(operands, inputs, strict=True))
+    slabs = {value: operand.slab for operand, value in inner.items() if operand.slab}
+    turn = Turn(index, slabs, [inner[operand] for operand in writes], has_room)
+    to_host = [x.on_host for x in writes] + [False] * (len(graph.outputs) - len(writes))
+    ports = Ports([False, *(operand.on_host for operand in operands)], to_host)
     outer = [index, *(operand.value for operand in operands)]
     update = of_graph(graph, outer, ports, strategy, Facts(weights=facts.weights))
     return dataclasses.replace(update, turn=turn, overlapped=True)

@@ -45,15 +45,18 @@ def bind(
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def run(nodes: Sequence[Node], known: dict[Value, Array], *, host: bool, view: View = None) -> None:
+def run(
+    nodes: Sequence[Node], known: dict[Value, Array], *, host: bool = False, view: View = None
+) -> None:
     """Stages `nodes`, adding their results to `known`. `host` says that this is host code."""
     for node in nodes:
-        operands = [read(known, value) for value in node.inputs]
-        results = run_node(node, operands, host=host, view=view)
+        results = run_node(node, read_all(known, node.inputs), host=host, view=view)
         known.update(zip(node.outputs, results, strict=True))
 
 
-def run_node(node: Node, operands: list[Array], *, host: bool, view: View = None) -> list[Array]:
+def run_node(
+    node: Node, operands: list[Array], *, host: bool = False, view: View = None
+) -> list[Array]:
     if node.bodies:
         bodies = [functools.partial(run_graph, body, host=host) for body in node.bodies]
         with context(node):
@@ -68,10 +71,21 @@ def read(known: Mapping[Value, Array], value: Value) -> Array:
     return known.get(value, value.constant)  # pyright: ignore[reportReturnType]
 
 
-def run_graph(graph: Graph, args: Sequence[Array], *, host: bool) -> list[Array]:
+def read_all(known: Mapping[Value, Array], values: Sequence[Value]) -> list[Array]:
+    return [read(known, value) for value in values]
+
+
+def run_graph(graph: Graph, args: Sequence[Array], *, host: bool = False) -> list[Array]:
     known = dict(zip(graph.inputs, args, strict=True))
     run(graph.nodes, known, host=host)
-    return [read(known, value) for value in graph.outputs]
+    return read_all(known, graph.outputs)
+
+
+def run_turn(scan: Node, operands: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    """Stages a scan's body once. Returns the new carry, and a slice of each stacked result."""
+    results = run_graph(scan.bodies[0], operands)
+    count = len(control_flow.carry_positions(scan))
+    return results[:count], results[count:]
 
 
 def _with_nans(result: Array, operands: Sequence[Array]) -> Array:

@@ -5,16 +5,17 @@ def f(x):                          in v0
     return jax.jit(jnp.sin)(x)     out v1
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.extend.source_info_util import SourceInfo
 
 from offload_opt import _compat
 from offload_opt._backends import hints
 from offload_opt._compat import Array
-from offload_opt._compiler.ir.graph import Graph, Node, Value
+from offload_opt._compiler.ir.graph import Graph, Node, Value, renamed
 from offload_opt._compiler.tracing import control_flow
 from offload_opt._compiler.tracing.control_flow import counter_p, rarely_changes_p
 
@@ -37,7 +38,7 @@ def graph_of(jaxpr: Jaxpr, *, deep: bool = True) -> Graph:
     """Unless `deep`, calls and control flow stay as they are, each one node."""
     inputs = [Value(var.aval) for var in _compat.open_jaxpr(jaxpr)[0].invars]
     builder = _Builder([], deep)
-    return without_dead_code(Graph(inputs, builder.nodes, builder.inline(jaxpr, inputs)))
+    return Graph(inputs, builder.nodes, builder.inline(jaxpr, inputs)).without_dead_code()
 
 
 def splice(
@@ -46,6 +47,36 @@ def splice(
     """Appends what `fn` computes from `inputs` to `nodes`, and returns its results."""
     jaxpr = jax.make_jaxpr(lambda *flat: fn(*flat))(*(value.aval for value in inputs))
     return _Builder(nodes, True).inline(jaxpr, inputs)
+
+
+def equations_in(params: Mapping[str, Any]) -> Iterator[JaxprEqn]:
+    """Those of the jaxprs among an equation's parameters, at any depth, outside any marker."""
+    for jaxpr in () if "update" in params else jaxprs_in_params(params):
+        for eqn in _compat.open_jaxpr(jaxpr)[0].eqns:
+            yield eqn
+            yield from equations_in(eqn.params)
+
+
+class Rewriter:
+    """Writes a graph anew, node by node. Later nodes read the results of any replacement."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.old, self.nodes = graph, list[Node]()
+        self.names: dict[Value, Value] = {}
+        """For each value that has been replaced, the new one."""
+
+    def keep(self, *nodes: Node) -> None:
+        self.nodes += [node.renamed(self.names) for node in nodes]
+
+    def replace(
+        self, old: Sequence[Value], fn: Callable[..., Sequence[Array]], inputs: Sequence[Value]
+    ) -> None:
+        """Puts what `fn` computes from `inputs` in place of the `old` values."""
+        new = splice(fn, renamed(inputs, self.names), self.nodes)
+        self.names.update(zip(old, new, strict=True))
+
+    def graph(self) -> Graph:
+        return Graph(self.old.inputs, self.nodes, renamed(self.old.outputs, self.names))
 
 
 class _Builder:
@@ -150,14 +181,3 @@ def _bodies(eqn: JaxprEqn) -> Sequence[Jaxpr]:
             return (eqn.params["jaxpr"],)
         case _:
             return ()
-
-
-def without_dead_code(graph: Graph) -> Graph:
-    """Drops nodes that have no effect and whose results nothing needs."""
-    needed = set(graph.outputs)
-    live = []
-    for node in reversed(graph.nodes):
-        if node.eqn.effects or not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            live.append(node)
-    return Graph(graph.inputs, live[::-1], graph.outputs)
