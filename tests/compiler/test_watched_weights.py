@@ -22,6 +22,7 @@ from tests.support.xla_pass import needs_pass
 TOKENS = np.arange(8)
 DEEP = Model(layers=16, width=1024)
 MASTERS = Model(layers=16, width=1024, dtype="bfloat16")
+FULL_SIZE = Model(layers=32, width=8192, dtype="bfloat16")
 
 
 def name_of(case):
@@ -102,6 +103,12 @@ def measured(name, case):
         ("update norm", {"model": MASTERS, "optimizer": "clipped", "on_host": False}),
         ("each layer", {"model": MASTERS}),
         ("optax.ema of weights", {"model": DEEP}),
+        pytest.param("norm", {"model": FULL_SIZE}, marks=pytest.mark.exhaustive),
+        pytest.param(
+            "average",
+            {"model": FULL_SIZE, "optimizer": "clipped", "gradients": "host"},
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 @pytest.mark.sampled(4)

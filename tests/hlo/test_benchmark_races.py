@@ -40,11 +40,14 @@ def test_no_kernel_reads_across_the_link_and_nothing_races_at_full_size(compiler
     assert by_kernels <= 0.5
 
 
-def checked_own_loss(card, strategy):
+def checked_own_loss(card, strategy, follows_the_loss):
     target, adamw = Target(card), optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5))
+    if follows_the_loss:
+        adamw = optax.chain(adamw, optax.contrib.reduce_on_plateau())
     batch = jax.ShapeDtypeStruct((own_loss.ROWS, own_loss.LENGTH + 1), "int32")
     task = describe("plan", own_loss.loss, own_loss.parameters(), adamw, [batch], accumulate=32)
-    placement = dataclasses.replace(STRATEGIES[strategy], activations="host", update_first=True)
+    route = {"activations": "host", "update_first": not follows_the_loss}
+    placement = dataclasses.replace(STRATEGIES[strategy], **route)
     step = Step(task, placement, target.mesh)
     traced = step.jitted().trace(*step.arguments())
     found = races.Check(
@@ -55,7 +58,8 @@ def checked_own_loss(card, strategy):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", ["gradients", "weights"])
-def test_a_users_loss_that_goes_layer_by_layer_has_no_race(compiler, strategy):
-    found, by_kernels = compiler(checked_own_loss, "RTX4090", strategy)
+@pytest.mark.parametrize("follows_the_loss", [False, True])
+def test_a_users_loss_that_goes_layer_by_layer_has_no_race(compiler, strategy, follows_the_loss):
+    found, by_kernels = compiler(checked_own_loss, "RTX4090", strategy, follows_the_loss)
     assert found == set()
     assert by_kernels <= 0.5
