@@ -11,8 +11,10 @@ from offload_opt._state.transfers import abstract_state, place, to_device, to_ho
 from offload_opt._tools import parity as _parity
 from offload_opt._tools.audit import audit
 from offload_opt._tools.explain import explain
+from offload_opt._trainer.estimate import Estimate
 from offload_opt._trainer.placement import STRATEGIES, Placement
 from offload_opt._trainer.plan import plan
+from offload_opt._trainer.report import Plan
 from offload_opt._trainer.trainer import Trainer
 from offload_opt._update_first import UpdateFirst
 
@@ -21,8 +23,10 @@ _cuda.lift_the_default_limit()
 
 __all__ = [
     "STRATEGIES",
+    "Estimate",
     "OffloadedTransformation",
     "Placement",
+    "Plan",
     "Trainer",
     "UpdateFirst",
     "abstract_state",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from offload_opt import _compat, _plan_command
 from offload_opt._tools import doctor
-from offload_opt.llm import api
+from offload_opt.llm import api, declaring
 from offload_opt.llm.console import InputError, Interrupted, printable
 
 
@@ -17,20 +17,21 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="check this machine and print what to set")
     api.add_flags(commands.add_parser("finetune", help=api.SUMMARY))
-    _plan_command.add_flags(commands.add_parser("plan", help=_plan_command.SUMMARY))
+    planning = commands.add_parser("plan", help=_plan_command.SUMMARY)
+    declaring.add_flags(planning, _plan_command.Flags)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    _compat.avoid_absent_accelerators(
-        cpu_only=args.command == "plan" or bool(vars(args).get("plan"))
-    )
+    flags = vars(_parser().parse_args(argv))
+    command = flags.pop("command")
+    _compat.avoid_absent_accelerators(cpu_only=command == "plan" or bool(flags.get("plan")))
     try:
-        if args.command == "plan":
-            return _plan_command.run(args)
-        if args.command == "finetune":
-            api.finetune(**{name: x for name, x in vars(args).items() if name != "command"})
+        if command == "plan":
+            given = declaring.checked(_plan_command.Flags, flags)
+            return _plan_command.run(_plan_command.Flags(**given))
+        if command == "finetune":
+            api.finetune(**flags)
             return 0
         for line in doctor.examine():
             print(line, flush=True)

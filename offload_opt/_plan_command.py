@@ -1,12 +1,12 @@
 """`offload-opt plan`: its flags, and what it prints."""
 
-import argparse
 import dataclasses
 import importlib
 import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import optax
 from jax.sharding import AbstractMesh
@@ -21,6 +21,7 @@ from offload_opt._trainer.report import Plan
 from offload_opt._trainer.task import Task, describe
 from offload_opt._units import printable
 from offload_opt.llm import muon, training
+from offload_opt.llm.declaring import setting
 from offload_opt.llm.models import attention, configs
 from offload_opt.llm.models.config import LIMITS
 from offload_opt.llm.models.decoder import Decoder
@@ -35,90 +36,68 @@ OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {
     "adafactor": lambda: optax.adafactor(1e-4),
     "muon": lambda: optax.contrib.muon(1e-4),
 }
-_MOST_SEQUENCES, _MOST_TOKENS = 2**16, 2**21
+_MOST_SEQUENCES = 2**16
 
 
-def _count(limit: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and 1 <= int(text) <= limit):
-            raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {limit:,}")
-        return int(text)
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """Each field is a flag of the command."""
 
-    return parse
-
-
-def _mesh(text: str) -> dict[str, int]:
-    try:
-        return {
-            name.strip(): int(size) for name, size in (part.split("=") for part in text.split(","))
-        }
-    except ValueError:
-        raise argparse.ArgumentTypeError("write it as data=4,model=2") from None
-
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument(
-        "--model", help=f"a Hugging Face id, a config.json, or one of {', '.join(PRESETS)}"
+    model: str | None = setting(
+        None, f"a Hugging Face id, a config.json, or one of {', '.join(PRESETS)}"
     )
-    what.add_argument(
-        "--step",
+    step: str | None = setting(
+        None,
+        "returns (loss, params, batch), and optionally an optimizer",
         metavar="MODULE:FUNCTION",
-        help="returns (loss, params, batch), and optionally an optimizer",
     )
-    add("--target", help=", ".join(chip.name for chip in chips.CHIPS.values()))
-    add("--devices", type=_count(1024), help="default: 1")
-    add("--mesh", type=_mesh, help="axes and sizes, as in data=4,model=2")
-    add("--host-memory", metavar="SIZE", help="each machine's RAM, as in 128GiB")
-    add("--device-memory", metavar="SIZE", help="each device's memory, for a GPU not listed")
-    add("--strategy", choices=list(STRATEGIES), help="compile only this one")
-    add("--accumulate", type=_count(2**16), default=1, help="micro-batches of --batch in a step")
-    add(
-        "--batch",
-        type=_count(_MOST_SEQUENCES),
-        help="sequences in a micro-batch (default: one a device)",
+    target: str | None = setting(None, ", ".join(chip.name for chip in chips.CHIPS.values()))
+    devices: int | None = setting(None, "default: 1", most=plan.MOST_DEVICES)
+    mesh: str | None = setting(None, "axes and sizes, as in data=4,model=2")
+    host_memory: str | None = setting(None, "each machine's RAM, as in 128GiB", metavar="SIZE")
+    device_memory: str | None = setting(None, "for a GPU that is not listed", metavar="SIZE")
+    strategy: str | None = setting(None, "compile only this one", choices=tuple(STRATEGIES))
+    accumulate: int = setting(1, "micro-batches of --batch in a step", most=2**16)
+    batch: int | None = setting(
+        None, "sequences in a micro-batch (default: one a device)", most=_MOST_SEQUENCES
     )
-    add("--seq-len", type=_count(_MOST_TOKENS), default=1024, help="default: 1024")
-    add(
-        "--dtype",
-        choices=["float32", "bfloat16"],
-        default="float32",
-        help="bfloat16 gets float32 master weights",
+    seq_len: int = setting(1024, "default: 1024", most=2**21)
+    dtype: Literal["float32", "bfloat16"] = setting("float32", "bfloat16 gets float32 masters")
+    optimizer: str = setting("adamw", "default: adamw", choices=tuple(OPTIMIZERS))
+    clip: bool = setting(False, "clip by global norm")
+    remat: bool = setting(True, "--no-remat keeps every layer's activations")
+    separate_layers: bool = setting(False, "not stacked for scan: less memory, slower to compile")
+    largest: Literal["model", "batch"] | None = setting(
+        None, "find the most layers, or the largest batch, that fits", alone="model"
     )
-    add("--optimizer", choices=list(OPTIMIZERS), default="adamw")
-    add("--clip", action="store_true", help="clip by global norm")
-    add("--no-remat", action="store_true", help="keep every layer's activations")
-    add(
-        "--separate-layers",
-        action="store_true",
-        help="not stacked for scan: less memory, slower to compile",
-    )
-    add(
-        "--largest",
-        nargs="?",
-        const="model",
-        choices=["model", "batch"],
-        help="find the most layers, or the largest batch, that fits",
-    )
-    add(
-        "--timeout",
-        type=_count(86_400),
-        default=600,
-        help="seconds for each compile (default: 600)",
-    )
-    add("--json", action="store_true", help="print JSON instead of a table")
+    timeout: int = setting(600, "seconds for each compile (default: 600)", most=86_400)
+    json: bool = setting(False, "print JSON instead of a table")
+
+    def __post_init__(self) -> None:
+        if bool(self.model) == bool(self.step):
+            raise ValueError("Give either --model, or --step for a loss of your own.")
+        if self.step and self.largest:
+            raise ValueError("--largest needs --model: it cannot resize your own step.")
+        if not (self.target or self.device_memory):
+            raise ValueError("Name a chip with --target, or give a GPU's --device-memory.")
+
+    def limits(self) -> Limits:
+        axes = _axes(self.mesh) if self.mesh else None
+        return plan.limits_of(self.target, self.devices, axes, self.host_memory, self.device_memory)
 
 
-def run(args: argparse.Namespace) -> int:
+def _axes(mesh: str) -> dict[str, int]:
+    try:
+        pairs = [part.split("=") for part in mesh.split(",")]
+        return {name.strip(): int(size) for name, size in pairs}
+    except ValueError:
+        raise ValueError("Write --mesh as data=4,model=2.") from None
+
+
+def run(args: Flags) -> int:
     """The exit status."""
-    if args.step and args.largest:
-        raise ValueError("--largest needs --model: it cannot resize your own step.")
-    if not (args.target or args.device_memory):
-        raise ValueError("Name a chip with --target, or give a GPU's --device-memory.")
-    model = None if args.step else configs.find(args.model)
-    machine = args.target, args.devices, args.mesh, args.host_memory, args.device_memory
-    limits = plan.limits_of(*machine)
+    model = configs.find(args.model) if args.model else None
+    limits = args.limits()
     names, sizes = plan.checked_names(args.strategy, limits), {}
     if model is None:
         result = plan.for_a_card(_own_task(args), limits, names, args.timeout, _progress)
@@ -138,7 +117,7 @@ def _progress(line: str) -> None:
     sys.stderr.write(printable(line) + "\n")
 
 
-def _optimizer(args: argparse.Namespace) -> optax.GradientTransformation:
+def _optimizer(args: Flags) -> optax.GradientTransformation:
     inner = OPTIMIZERS[args.optimizer]()
     if args.optimizer == "muon" and not (args.step or args.separate_layers):
         inner = muon.on_stacks(1e-4)
@@ -151,8 +130,8 @@ class _Size:
     model: Decoder
     batch: int
 
-    def task(self, args: argparse.Namespace, limits: Limits) -> Task:
-        model = self.model.run_with(remat=not args.no_remat)
+    def task(self, args: Flags, limits: Limits) -> Task:
+        model = self.model.run_with(remat=args.remat)
         if attention.can_be_fused(model, args.dtype, limits.chip.capability):
             model = model.run_with(attention="stand-in")
         rows = training.Rows(self.batch, args.seq_len, args.accumulate)
@@ -166,8 +145,8 @@ class _Size:
         return {"layers": self.model.layers, "parameters": self.model.size, "batch": self.batch}
 
 
-def _own_task(args: argparse.Namespace) -> Task:
-    module, _, name = args.step.partition(":")
+def _own_task(args: Flags) -> Task:
+    module, _, name = str(args.step).partition(":")
     sys.path.insert(0, os.getcwd())
     function = getattr(importlib.import_module(module), name, None) if module and name else None
     if not callable(function):
@@ -188,7 +167,7 @@ def _own_task(args: argparse.Namespace) -> Task:
 
 
 def _largest(
-    args: argparse.Namespace, start: _Size, limits: Limits, names: Sequence[str]
+    args: Flags, start: _Size, limits: Limits, names: Sequence[str]
 ) -> tuple[Plan, dict[str, _Size]]:
     """For each strategy, the most layers or rows that fit, and its estimate at that size."""
     by_depth, sizes = args.largest == "model", dict[str, _Size]()
@@ -222,7 +201,7 @@ def _largest(
     return dataclasses.replace(result, _candidates=best, tokens=None), sizes
 
 
-def _print(result: Plan, sizes: dict[str, _Size], args: argparse.Namespace) -> None:
+def _print(result: Plan, sizes: dict[str, _Size], args: Flags) -> None:
     figures = {name: size.figures() for name, size in sizes.items()}
     if args.json:
         report = result.to_dict()

@@ -1,5 +1,5 @@
-"""A step's time as a plain sum, where there is no GPU schedule to replay: for TPUs, and for a
-step that is too large to compile."""
+"""The matmuls of a step that has no GPU program to count them in: one for a TPU, or one that is too
+large to compile."""
 
 import math
 from collections.abc import Iterable
@@ -9,8 +9,6 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from offload_opt import _compat
 from offload_opt._hlo import cost
-from offload_opt._tools import timeline
-from offload_opt._tools.traffic import Traffic
 
 
 def matmul_flops(jaxpr: Jaxpr) -> float:
@@ -58,16 +56,3 @@ def _stated_turns(eqns: Iterable[JaxprEqn]) -> dict[Var, int]:
         if turns is not None and isinstance(eqn.invars[0], Var):
             found[eqn.invars[0]] = int(turns)
     return found
-
-
-def in_turn(
-    speeds: timeline.Speeds, moved: Traffic, *, flops: float, device_bytes: float, devices: int
-) -> timeline.Timeline:
-    """Counts on no overlap. `device_bytes` is for one device, and the rest for all of them."""
-    busy = {
-        timeline.DEVICE: flops / devices / speeds.flops + device_bytes / speeds.device_bytes,
-        timeline.OUT: moved.to_host / devices / speeds.link_bytes,
-        timeline.HOST: moved.host_memory / devices / speeds.host_bytes,
-        timeline.BACK: moved.to_device / devices / speeds.link_bytes,
-    }
-    return timeline.Timeline(sum(busy.values()), busy, [])

@@ -15,7 +15,7 @@ from offload_opt._tools import audit, signature, timeline, traffic
 from offload_opt._tools.explain import compiled_step
 from offload_opt._tools.peak import report, roles
 from offload_opt._tools.planner.targets import Executable, bytes_refused, is_refusal
-from offload_opt._trainer import by_hand, cost, hiding, host_need, routes, summing
+from offload_opt._trainer import by_hand, cost, host_need, routes, timing
 from offload_opt._trainer.estimate import Estimate
 from offload_opt._trainer.machine import Limits, Machine
 from offload_opt._trainer.placement import STRATEGIES, Placement
@@ -61,7 +61,7 @@ class _Measuring:
         found = self._from_the_arguments()
         if self.resident <= self.limits.room and fit_of(found, self.limits).ram_gap <= 0:
             found = self._compiled(found)
-        return self._with_speed(summing.with_earlier(found, self.step.params, self.speeds))
+        return self._with_speed(timing.with_earlier_calls(found, self.step.params, self.speeds))
 
     def _with_speed(self, found: Estimate) -> Estimate:
         task = self.step.task
@@ -80,7 +80,7 @@ class _Measuring:
             flops = cost.matmul_flops(jax.make_jaxpr(step.main)(*self.arguments))
             moved = traffic.count(compiled_step(step.main, self.arguments, backend), backend)
         touched = self.resident + sum(map(capacity.shard_bytes, jax.tree.leaves(step.params)))
-        in_turn = cost.in_turn(
+        in_turn = timing.in_turn(
             self.speeds, moved, flops=flops, device_bytes=2 * touched, devices=limits.devices
         )
         figures = "device_peak", "host_peak", "link_bytes", "step_seconds"
@@ -126,7 +126,7 @@ class _Measuring:
         found = self._with_host(found, compiled.host_need(sharing))
         # Summed micro-batches each bring host work of their own, so more of them hide nothing.
         if found.fits and found.placement.offloads and found.placement.summed == 1:
-            scale = hiding.smallest_scale(module, self.speeds, replayed)
+            scale = timing.smallest_scale(module, self.speeds, replayed)
             return dataclasses.replace(found, hiding_scale=scale)
         return found
 

@@ -21,7 +21,7 @@ from offload_opt._trainer.report import Plan
 from offload_opt._trainer.task import Task, describe, require_count
 from offload_opt._units import parse_bytes
 
-_MOST_DEVICES = 1024
+MOST_DEVICES = 1024
 
 
 def plan(
@@ -91,7 +91,12 @@ def plan(
     if flops_a_token is not None and not (tokens and 0 < flops_a_token < math.inf):
         raise ValueError("flops_a_token must be a positive number, and needs `tokens` too.")
     task = describe(
-        *("plan", fn, params, optimizer, batch, frozen),
+        "plan",
+        fn,
+        params,
+        optimizer,
+        batch,
+        frozen,
         accumulate=accumulate,
         has_aux=has_aux,
         takes_whole_batch=takes_whole_batch,
@@ -147,9 +152,9 @@ def limits_of(
     axes = dict(getattr(mesh, "shape", mesh) or {"data": 1 if devices is None else devices})
     if (
         not all(type(n) is int and n > 0 for n in axes.values())
-        or math.prod(axes.values()) > _MOST_DEVICES
+        or math.prod(axes.values()) > MOST_DEVICES
     ):
-        raise ValueError(f"The mesh {axes} must have from 1 to {_MOST_DEVICES} devices.")
+        raise ValueError(f"The mesh {axes} must have from 1 to {MOST_DEVICES} devices.")
     if devices not in (None, math.prod(axes.values())):
         raise ValueError(f"The mesh {axes} does not have {devices} devices. Give only one of them.")
     return Limits.of_a_card(chip, axes, ram)

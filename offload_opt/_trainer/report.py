@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from offload_opt._hardware.need import PROCESS_BYTES
-from offload_opt._trainer import advice, hiding
+from offload_opt._trainer import advice, timing
 from offload_opt._trainer.estimate import Estimate
 from offload_opt._trainer.placement import STRATEGIES
 from offload_opt._units import format_bytes, format_table, printable
@@ -85,29 +85,18 @@ class Plan:
         return _public(self) | rows | {"recommended": self.recommended, "code": self.code}
 
     def __repr__(self) -> str:
-        header = (
-            "strategy",
-            "fits",
-            "device peak",
-            f"of {format_bytes(self.capacity)}",
-            "host peak",
-            "RAM" + (f" of {format_bytes(self.host_memory)}" if self.host_memory else ""),
-            "link a step",
-            "step",
-            "offload adds",
-            "busiest",
-            *["tokens/s"] * bool(self.tokens),
-        )
+        cells = [self._cells(e) for e in self._rows]
         lines = [
             f"{self.devices} x {printable(self.target)}. Figures with ~ are modelled; the compiler "
             "gave the rest.",
-            format_table([header, *map(self._row, self._rows)]),
+            format_table([list(cells[0]), *(list(row.values()) for row in cells)]),
             *(f"{e.strategy}: {printable(e.error)}" for e in self._rows if e.error),
         ]
-        lines += ["* changes the numbers."] * any(e.changes_numbers for e in self._rows)
+        if any(e.changes_numbers for e in self._rows):
+            lines.append("* changes the numbers.")
         if routes := [f"{e.strategy}: {e.placement}" for e in self._rows if _has_a_route(e)]:
             lines.append("\n    ".join(["How each runs:", *routes]))
-        best, fastest = (self._fastest(exact_first=flag) for flag in (True, False))
+        best, fastest = self.best, self._fastest(exact_first=False)
         if best:
             trainer = "" if self._setup.is_step else "\n    # Trainer does this by itself."
             lines += [self._offer("Recommended", best) + trainer, *self._speed(best)]
@@ -121,7 +110,8 @@ class Plan:
 
     def _offer(self, title: str, e: Estimate) -> str:
         code = textwrap.indent(e.code or "", "    ")
-        return f"{title}: {e.strategy}{', which changes the numbers' * e.changes_numbers}\n{code}"
+        caveat = ", which changes the numbers" if e.changes_numbers else ""
+        return f"{title}: {e.strategy}{caveat}\n{code}"
 
     def _speed(self, e: Estimate) -> Iterator[str]:
         if e.tokens_per_second and self.tokens:
@@ -137,7 +127,7 @@ class Plan:
             unplanned = " Plan that size to see if it fits." * (e.hiding_scale > 1)
             yield (
                 f"Modelled: a step of {size} hides the host's work, so that offload adds at most "
-                f"{hiding.HIDDEN:.0%}.{unplanned}"
+                f"{timing.HIDDEN:.0%}.{unplanned}"
             )
 
     def _advice(self, e: Estimate) -> Iterator[str]:
@@ -156,36 +146,40 @@ class Plan:
                 "holds the state twice, in RAM and in a GPU's pinned pool."
             )
 
-    def _row(self, e: Estimate) -> tuple[str, ...]:
-        def size(name: str) -> str:
-            value = getattr(e, name)
-            return (
-                "-"
-                if value is None
-                else "~" * (e.sources[name] == "modelled") + format_bytes(value)
-            )
+    def _cells(self, e: Estimate) -> dict[str, str]:
+        """A row of the table, by the columns' headings."""
 
-        share = (e.device_peak or 0) / self.capacity
-        bar = (
-            f"[{'#' * min(round(_BAR * share), _BAR):.<{_BAR}}] {share:.0%}"
-            if e.device_peak
-            else ""
-        )
-        fits = {True: "yes", False: "no", None: "unknown"}[e.fits]
-        times = ("-" if x is None else f"~{x:.3g} s" for x in (e.step_seconds, e.added_seconds))
-        speed = "-" if e.tokens_per_second is None else f"~{e.tokens_per_second:,.0f}"
-        return (
-            e.strategy + "*" * e.changes_numbers,
-            fits,
-            size("device_peak"),
-            bar,
-            size("host_peak"),
-            "-" if e.host_ram is None else f"~{format_bytes(e.host_ram)}",
-            size("link_bytes"),
-            *times,
-            e.busiest or "-",
-            *[speed] * bool(self.tokens),
-        )
+        def size(name: str) -> str:
+            if (nbytes := getattr(e, name)) is None:
+                return "-"
+            is_modelled = e.sources.get(name) != "compiler"
+            return f"~{format_bytes(nbytes)}" if is_modelled else format_bytes(nbytes)
+
+        ram = f"RAM of {format_bytes(self.host_memory)}" if self.host_memory else "RAM"
+        cells = {
+            "strategy": f"{e.strategy}*" if e.changes_numbers else e.strategy,
+            "fits": {True: "yes", False: "no", None: "unknown"}[e.fits],
+            "device peak": size("device_peak"),
+            f"of {format_bytes(self.capacity)}": _bar((e.device_peak or 0) / self.capacity),
+            "host peak": size("host_peak"),
+            ram: size("host_ram"),
+            "link a step": size("link_bytes"),
+            "step": _modelled("{:.3g} s", e.step_seconds),
+            "offload adds": _modelled("{:.3g} s", e.added_seconds),
+            "busiest": e.busiest or "-",
+        }
+        if self.tokens:
+            cells["tokens/s"] = _modelled("{:,.0f}", e.tokens_per_second)
+        return cells
+
+
+def _bar(share: float) -> str:
+    filled = "#" * min(round(_BAR * share), _BAR)
+    return f"[{filled.ljust(_BAR, '.')}] {share:.0%}" if share else ""
+
+
+def _modelled(form: str, figure: float | None) -> str:
+    return "-" if figure is None else "~" + form.format(figure)
 
 
 def _has_a_route(e: Estimate) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from offload_opt._trainer import advice, hiding, measure
+from offload_opt._trainer import advice, measure, timing
 from offload_opt._trainer.estimate import Estimate
 from offload_opt._trainer.machine import Limits
 from offload_opt._trainer.placement import COMPACT, EXACT, STRATEGIES, USUAL, name_of
@@ -116,7 +116,7 @@ def _balanced(rows: Sequence[Estimate]) -> list[str]:
     best = min(exact, key=lambda e: e.step_seconds or 0.0, default=None)
     if best is None or not best.placement.offloads:
         return []
-    if hiding.is_hidden(best.step_seconds or 0.0, best.added_seconds or 0.0):
+    if timing.is_hidden(best.step_seconds or 0.0, best.added_seconds or 0.0):
         return []
     return [name_of(dataclasses.replace(STRATEGIES[best.strategy], state="auto"))]
 

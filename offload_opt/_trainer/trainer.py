@@ -92,7 +92,12 @@ class Trainer:
     ) -> None:
         require_count("accumulate", accumulate)
         self._task = describe(
-            *("Trainer", loss, params, optimizer, batches.micro_batch(batch, accumulate), frozen),
+            "Trainer",
+            loss,
+            params,
+            optimizer,
+            batches.micro_batch(batch, accumulate),
+            frozen,
             accumulate=accumulate,
             has_aux=has_aux,
             takes_whole_batch=takes_whole_batch,

@@ -142,7 +142,8 @@ def _flag(kind: Any, about: Declared) -> dict[str, Any]:
     if about.alone:
         options |= {"nargs": "?", "const": about.alone}
     choices, plain = _alternatives(kind)
-    return options | {"type": about.parser(kind), "choices": None if plain else choices}
+    listed = about.choices or (None if plain else choices)
+    return options | {"type": about.parser(kind), "choices": listed}
 
 
 def _alternatives(kind: Any) -> tuple[tuple[Any, ...], type | None]:

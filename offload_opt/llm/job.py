@@ -213,7 +213,10 @@ class Job:
             evaluated_rows = _EVALUATED_BATCHES * (settings.batch or settings.rows_a_step)
         saves.report_memory((trainer.params, trainer.frozen), trainer.state)
         run = Tuning(
-            *(settings, fitted, trainer, scoring),
+            settings,
+            fitted,
+            trainer,
+            scoring,
             dataset=self.dataset,
             leg=self.leg,
             rate=optimizers.schedule(settings),

@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 import offload_opt
-from offload_opt import hardware
+from offload_opt import Estimate, Plan, hardware
 from offload_opt.llm import child, machine, muon, optimizers, processes, sizes, spending
 from offload_opt.llm.console import InputError, say
 from offload_opt.llm.models import attention
@@ -30,7 +30,7 @@ Progress = Callable[[str], None] | None
 
 class _Found(NamedTuple):
     training: Training
-    plan: Any
+    plan: Plan | None
     """None on the CPU, where nothing is measured."""
     placement: offload_opt.Placement | None = None
     """That of a `Trainer`, where one was asked."""
@@ -51,12 +51,9 @@ class Fitted:
     model: Decoder
     dtype: str
     rows: Rows
-    strategy: str
     placement: offload_opt.Placement
     variables: dict[str, str]
     """What the step wants in the environment before JAX starts."""
-    shortage: str | None = None
-    """What is missing, if a strategy that the user named seems not to fit."""
 
     def trainer(self, settings: Settings, mesh: Mesh) -> offload_opt.Trainer:
         """It is waiting for its weights."""
@@ -107,6 +104,7 @@ def plan(settings: Settings, model: Decoder) -> None:
     except (ImportError, ValueError) as error:
         raise InputError(error) from None
     training, result, _ = found
+    assert result is not None
     # A plan tells its reader what to export, but a run sets those variables itself.
     say(str(_with_each_row(result, lambda row: dataclasses.replace(row, settings={}))))
     say(f"\n{_described(training.model)}")
@@ -158,7 +156,8 @@ def _faster(settings: Settings, search: Search, found: _Found) -> _Found:
         return found
     with contextlib.suppress(NothingFitsError):
         proposed = search(model, rows, [name])
-        if (best := proposed.plan.best) and best.step_seconds < before.step_seconds:
+        best = proposed.plan and proposed.plan.best
+        if best and (best.step_seconds or 0) < (before.step_seconds or 0):
             if rows != training.rows:
                 _say_the_size(settings, rows)
             return proposed._replace(plan=_with_the_row(plan, best))
@@ -176,16 +175,16 @@ def _described(model: Decoder) -> str:
     return " ".join(sentences)
 
 
-def _with_the_row(plan: Any, row: Any) -> Any:
+def _with_the_row(plan: Plan, row: Estimate) -> Plan:
     """In place of the row for its strategy, if there is one."""
     if all(x.strategy != row.strategy for x in plan.strategies + plan.alternatives):
         return dataclasses.replace(plan, alternatives=(*plan.alternatives, row))
     return _with_each_row(plan, lambda x: row if x.strategy == row.strategy else x)
 
 
-def _with_each_row(plan: Any, change: Callable[[Any], Any]) -> Any:
-    parts = "strategies", "alternatives"
-    return dataclasses.replace(plan, **{x: tuple(map(change, getattr(plan, x))) for x in parts})
+def _with_each_row(plan: Plan, change: Callable[[Estimate], Estimate]) -> Plan:
+    strategies, others = tuple(map(change, plan.strategies)), tuple(map(change, plan.alternatives))
+    return dataclasses.replace(plan, strategies=strategies, alternatives=others)
 
 
 def start(settings: Settings, model: Decoder) -> tuple[Fitted, Mesh]:
@@ -224,14 +223,14 @@ def fitted(settings: Settings, model: Decoder, progress: Progress) -> Fitted:
     training, plan, placement = _faster(settings, search, found) if platform == "gpu" else found
     assert placement is not None
 
-    name, variables, shortage = (names or ["resident"])[0], {}, None
+    name, variables = (names or ["resident"])[0], {}
     if plan is not None:
-        taken, shortage = plan.best or plan.strategies[0], None if plan.best else plan.shortage()
+        if plan.best is None:  # The user has named this strategy, so it is taken anyway.
+            say(f"Warning: this step may run out of memory. {plan.shortage()}")
+        taken = plan.best or plan.strategies[0]
         name, variables = taken.strategy, taken.settings
-    if shortage:
-        say(f"Warning: this step may run out of memory. {shortage}")
     say(f"Using --strategy {name} ({placement}). {_described(training.model)}")
-    return Fitted(training.model, dtype, training.rows, name, placement, variables, shortage)
+    return Fitted(training.model, dtype, training.rows, placement, variables)
 
 
 def _with_rows_that_fit(

@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
 import offload_opt
+from offload_opt import Plan, Trainer
 from offload_opt.llm import dpo
 from offload_opt.llm.models import lora, sharding
 from offload_opt.llm.models.decoder import Decoder
@@ -153,14 +154,12 @@ class Training:
             "logs_norm": True,
         }
 
-    def trainer(self, optimizer: optax.GradientTransformation, **options: Any) -> Any:
-        """An `offload_opt.Trainer` that is waiting for its weights."""
+    def trainer(self, optimizer: optax.GradientTransformation, **options: Any) -> Trainer:
+        """One that is waiting for its weights."""
         batch = self.batch(self.rows.count)
-        return offload_opt.Trainer(
-            self.loss, self.params, optimizer, *batch, **self.keywords | options
-        )
+        return Trainer(self.loss, self.params, optimizer, *batch, **self.keywords | options)
 
-    def plan(self, optimizer: optax.GradientTransformation, **options: Any) -> Any:
+    def plan(self, optimizer: optax.GradientTransformation, **options: Any) -> Plan:
         """`offload_opt.plan`, for as many devices as the mesh has."""
         batch = self.batch(self.rows.batch)
         ours = {

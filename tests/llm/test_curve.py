@@ -36,7 +36,7 @@ def test_losses_and_gradient_norms_are_pytorchs():
     rows = Rows(1, width - 1, micro_batches=count, packed=True)
     route = {"activations": "host", "update_first": True}
     placement = dataclasses.replace(offload_opt.STRATEGIES["weights"], **route)
-    fitted = steps.Fitted(model, "float32", rows, "weights", placement, variables={})
+    fitted = steps.Fitted(model, "float32", rows, placement, variables={})
     trainer = fitted.trainer(settings, make_mesh(data=1))
     trainer.load(params)
     assert HOST in kinds(trainer.params)

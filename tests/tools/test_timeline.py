@@ -13,7 +13,7 @@ import pytest
 from offload_opt._hlo import cost, view
 from offload_opt._tools import timeline
 from offload_opt._tools.audit import Audit
-from offload_opt._trainer import hiding
+from offload_opt._trainer import timing
 
 SPEEDS = timeline.Speeds(flops=2000, device_bytes=math.inf, link_bytes=4000, host_bytes=8000)
 SLOW = SPEEDS.with_slower_device(2)
@@ -240,7 +240,7 @@ def test_only_a_gpus_step_has_a_trace(tmp_path):
     [("[1 m2 ]1", 4), ("[1 ]1 m2", 32), ("[1 m2 m3 m4 m5 m6 ]1", 1 / 2), ("[1 ]1", None)],
 )
 def test_the_smallest_step_that_hides_the_hosts_work(schedule, scale):
-    assert hiding.smallest_scale(module_of(schedule), SPEEDS, replay(schedule)) == scale
+    assert timing.smallest_scale(module_of(schedule), SPEEDS, replay(schedule)) == scale
 
 
 def test_a_long_loop_on_the_device_alone_takes_all_its_turns():
