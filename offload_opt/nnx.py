@@ -116,7 +116,7 @@ class _Jitted:
     def __init__(self, fun: Callable[..., object], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._options = fun, options
-        self._static = Choice.of(fun, options.get("static_argnums"), options.get("static_argnames"))
+        self._static = Choice(fun, options.get("static_argnums"), options.get("static_argnames"))
         given, results = options.get("in_shardings"), options.get("out_shardings")
         self._in_shardings = given
 

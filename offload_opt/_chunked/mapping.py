@@ -9,7 +9,7 @@ from jax import lax
 
 from offload_opt._chunked import wide_sums
 from offload_opt._chunked.pieces import Pieces, checked_size, lengths_of
-from offload_opt._chunked.traced import Traced, require_own_draws, require_rows
+from offload_opt._chunked.traced import Traced, require_separate_rows
 from offload_opt._compat import Array
 from offload_opt._flat import Flat, PyTree
 
@@ -64,9 +64,7 @@ def _run(
         return _checkpoint(on_rows, policy=policy)(rows.arrays)
     stacked = list(map(pieces.whole_ones, rows.arrays))
     piece = Traced.of(on_rows, [stack[0] for stack in stacked])
-    whole = Traced.if_possible(on_rows, rows.arrays)
-    require_rows(piece, whole, pieces)
-    require_own_draws(piece, whole)
+    require_separate_rows(on_rows, rows.arrays, piece, pieces)
 
     sums: dict[int, Array] = {}
     results = [lax.map(_rematerialized(piece, sums, policy), stacked)]

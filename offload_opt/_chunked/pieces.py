@@ -58,7 +58,7 @@ class Pieces:
             )
         (length,) = set(lengths.values())
         types = list(map(jax.typeof, rows.arrays))
-        explicit = math.lcm(*(x.shape[axis] // _shard_length(x, axis) for x in types if x.size))
+        explicit = math.lcm(*(_shards(x, axis) for x in types if x.size))
         size = min(explicit * math.ceil(size / explicit), length)
         # Types do not show Auto axes, so any of them may divide this one.
         meshes = [x.sharding.mesh for x in types]
@@ -99,9 +99,10 @@ class Pieces:
         return regrouped(shares, at, 2, (ways * shares.shape[at + 1],))
 
 
-def _shard_length(aval: Any, axis: int) -> int:
+def _shards(aval: Any, axis: int) -> int:
+    """Into how many the mesh's Explicit axes divide this axis."""
     names = jax.tree.leaves(aval.sharding.spec[axis % aval.ndim])
-    return aval.shape[axis] // math.prod(aval.sharding.mesh.shape[name] for name in names)
+    return math.prod(aval.sharding.mesh.shape[name] for name in names)
 
 
 def regrouped(x: Array, at: int, count: int, lengths: tuple[int, ...]) -> Array:
@@ -110,8 +111,6 @@ def regrouped(x: Array, at: int, count: int, lengths: tuple[int, ...]) -> Array:
     if not sharding.mesh.explicit_axes:
         return x.reshape(shape)
     spec = tuple(sharding.spec)
-    first = (
-        spec[at] if lengths[0] % (x.shape[at] // _shard_length(jax.typeof(x), at)) == 0 else None
-    )
+    first = spec[at] if lengths[0] % _shards(jax.typeof(x), at) == 0 else None
     spec = (*spec[:at], first, *[None] * (len(lengths) - 1), *spec[at + count :])
     return lax.reshape(x, shape, out_sharding=sharding.update(spec=PartitionSpec(*spec)))

@@ -14,7 +14,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from offload_opt._chunked import wide_sums
 from offload_opt._chunked.pieces import Pieces, checked_size, regrouped
-from offload_opt._chunked.traced import Traced, require_own_draws, require_rows
+from offload_opt._chunked.traced import Traced, require_separate_rows
 from offload_opt._chunked.wide_sums import ByNumber
 from offload_opt._compat import Array
 from offload_opt._flat import Flat, PyTree
@@ -62,9 +62,7 @@ def _run(fn: Callable[..., Array], size: int, x: PyTree, weights: Array, *shared
             f"rows, weights has the shape {weights.shape}, and {pieces.size} rows give {shapes}."
         )
     if pieces.size < pieces.length:
-        whole = Traced.if_possible(on_rows, rows.arrays)
-        require_rows(piece, whole, pieces)
-        require_own_draws(piece, whole)
+        require_separate_rows(on_rows, rows.arrays, piece, pieces)
     loop = _Loop(dataclasses.replace(piece, shared=()), pieces)
     return _total(loop, list(map(jnp.asarray, rows.arrays)), weights, list(piece.shared))
 
@@ -174,8 +172,10 @@ def _with_tangent(loop: _Loop, given: tuple, tangents: tuple) -> tuple[Array, Ar
 
 
 def _without_zeros(tangents: list[Array]) -> ByNumber:
-    is_real = (not isinstance(x, SymbolicZero) and x.dtype != jax.float0 for x in tangents)
-    return {at: tangents[at] for at, keep in enumerate(is_real) if keep}
+    numbered = enumerate(tangents)
+    return {
+        at: x for at, x in numbered if not (isinstance(x, SymbolicZero) or x.dtype == jax.float0)
+    }
 
 
 def _sum_type(x: Array) -> jnp.dtype:

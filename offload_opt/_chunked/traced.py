@@ -28,18 +28,20 @@ class Traced:
         closed, results = jax.make_jaxpr(fn, return_shape=True)(arrays)
         return cls(*_compat.open_jaxpr(closed), Flat.of(results))
 
-    @classmethod
-    def if_possible(
-        cls, fn: Callable[[list[Array]], PyTree], arrays: list[Array]
-    ) -> "Traced | None":
-        """None for a function that is written for one length of piece, and rejects these rows."""
-        try:
-            return cls.of(fn, arrays)
-        except (AssertionError, TypeError, ValueError):
-            return None
+
+def require_separate_rows(
+    fn: Callable[[list[Array]], PyTree], arrays: list[Array], piece: Traced, pieces: Pieces
+) -> None:
+    """Raises if `fn`, as traced on one `piece`, does not do what it would on all of `arrays`."""
+    try:
+        whole = Traced.of(fn, arrays)
+    except (AssertionError, TypeError, ValueError):  # It is written for one length of piece.
+        whole = None
+    _require_rows(piece, whole, pieces)
+    _require_own_draws(piece, whole)
 
 
-def require_rows(piece: Traced, whole: Traced | None, pieces: Pieces) -> None:
+def _require_rows(piece: Traced, whole: Traced | None, pieces: Pieces) -> None:
     """Raises unless the pieces' results, joined, have the shapes that all the rows at once give.
 
     One piece cannot tell: a mean over 8 rows of 8 columns looks like a value for each row.
@@ -59,7 +61,7 @@ def require_rows(piece: Traced, whole: Traced | None, pieces: Pieces) -> None:
             )
 
 
-def require_own_draws(piece: Traced, whole: Traced | None) -> None:
+def _require_own_draws(piece: Traced, whole: Traced | None) -> None:
     """Raises if a key that all pieces share gives numbers to the rows, which would then repeat.
 
     A draw that does not grow with the rows, such as noise on a weight, is meant to be shared.

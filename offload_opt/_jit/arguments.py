@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,40 +26,34 @@ def _positional_names(fun: Callable[..., object]) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind in _POSITIONAL]
 
 
-@dataclasses.dataclass(frozen=True)
 class Choice:
-    """Some of a function's arguments, such as the static ones."""
+    """The arguments that a pair of options chooses, such as `static_argnums` and its names."""
 
-    numbers: tuple[int, ...]
-    names: tuple[str, ...]
-
-    @classmethod
-    def of(
-        cls,
-        fun: Callable[..., object],
-        numbers: int | Iterable[int] | None,
-        names: str | Iterable[str] | None,
-    ) -> Choice:
-        """As in `jax.jit`, giving only numbers or only names implies the other."""
-        known = _positional_names(fun)
-        by_number = (
-            tuple(numbers)
-            if isinstance(numbers, Iterable)
-            else ()
-            if numbers is None
-            else (numbers,)
-        )
-        by_name = (names,) if isinstance(names, str) else tuple(names or ())
-        if names is None:
-            by_name = tuple(name for i, name in enumerate(known) if i in by_number)
-        elif numbers is None:
-            by_number = tuple(i for i, name in enumerate(known) if name in by_name)
-        return cls(by_number, by_name)
+    def __init__(self, fun: Callable[..., object], numbers: Any = None, names: Any = None) -> None:
+        self._keys: set[int | str] = set()
+        for given in (numbers, names):
+            if given is not None:
+                is_several = isinstance(given, Iterable) and not isinstance(given, str)
+                self._keys.update(given if is_several else [given])
+        if numbers is None or names is None:  # As in `jax.jit`, either one implies the other.
+            for both in enumerate(_positional_names(fun)):
+                if not self._keys.isdisjoint(both):
+                    self._keys.update(both)
 
     def holds(self, key: int | str, positional: int) -> bool:
-        if isinstance(key, str):
-            return key in self.names
-        return key in self.numbers or key - positional in self.numbers
+        """`positional` counts the call's arguments, since a negative number is from their end."""
+        return key in self._keys or (isinstance(key, int) and key - positional in self._keys)
+
+
+class Argument(NamedTuple):
+    """One dynamic leaf of a call."""
+
+    name: str
+    path: Path
+    """Within its argument."""
+    is_donated: bool
+    asked: Any
+    """Its entry of `in_shardings`, or None."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,20 +93,28 @@ class Call:
                 args.insert(key, x)
         return args, kwargs
 
-    def describe(self, fun: Callable[..., object], donated: Choice) -> list[tuple[str, Path, bool]]:
-        """For each leaf: its name, its path within its argument, and whether it is donated."""
-        names = _positional_names(fun)
+    def describe(
+        self, fun: Callable[..., object], donated: Choice, in_shardings: PyTree
+    ) -> list[Argument]:
+        args, kwargs = self.structure.unflatten(self.leaves)
+        if in_shardings is None:
+            asked = iter([None] * len(self.leaves))
+        elif kwargs:
+            raise ValueError("Keyword arguments cannot be used together with in_shardings.")
+        else:
+            prefix = tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings
+            asked = iter(broadcast_shardings(prefix, args, "in_shardings"))
+
         args, kwargs = self.rebuild(self.leaves)
-        fixed = {key for key, *_ in self.static}
+        names, fixed = dict(enumerate(_positional_names(fun))), {key for key, *_ in self.static}
         described = []
         for key, argument in [*enumerate(args), *sorted(kwargs.items())]:
             if key in fixed:
                 continue
-            root = (
-                key if isinstance(key, str) else names[key] if key < len(names) else f"args[{key}]"
-            )
+            root = key if isinstance(key, str) else names.get(key, f"args[{key}]")
+            is_donated = donated.holds(key, len(args))
             for path, _ in jax.tree.leaves_with_path(argument):
-                described.append((label(root, path), tuple(path), donated.holds(key, len(args))))
+                described.append(Argument(label(root, path), path, is_donated, next(asked)))
         return described
 
 
@@ -130,44 +132,26 @@ def broadcast_shardings(prefix: PyTree, tree: PyTree, option: str) -> list[Any]:
     return entries
 
 
-@dataclasses.dataclass(frozen=True)
-class Arguments:
-    """An entry for each dynamic leaf."""
-
-    names: list[str]
-    paths: list[Path]
-    donated: list[bool]
-    shardings: list[Sharding | None]
-
-
-def _is_batch(x: Any, donated: bool) -> bool:
-    return not (donated or isinstance(x, jax.Array) or np.ndim(x) == 0)
-
-
-def committed(leaves: Sequence[Any], arguments: Arguments) -> list[Any]:
+def committed(leaves: Sequence[Any], arguments: Sequence[Argument]) -> list[Any]:
     """Binds loose arguments to the devices of the others, where the step's results will be.
 
     The second step then looks like the first, and compiles nothing. NumPy batches stay loose.
     """
     leaves = list(map(_compat.retyped, leaves))
     loose = []
-    for index, (x, asked) in enumerate(zip(leaves, arguments.shardings, strict=True)):
-        sharding = known.sharding_of(x)
+    for index, (x, argument) in enumerate(zip(leaves, arguments, strict=True)):
+        asked = argument.asked if isinstance(argument.asked, Sharding) else None
         if isinstance(x, jax.ShapeDtypeStruct):
-            if sharding is None and isinstance(asked, jax.sharding.Sharding):
-                sharding = asked
-            if sharding is not None:
-                leaves[index] = _compat.traceable(
-                    _compat.typed_struct(x, x.format if x.sharding else sharding)
-                )
-        elif sharding is None and isinstance(asked, jax.sharding.Sharding):
-            leaves[index] = jax.device_put(x, asked)
-        elif sharding is None and asked is None and not _is_batch(x, arguments.donated[index]):
-            loose.append(index)
-    if loose:
-        bound = [x for x in leaves if isinstance(x, jax.Array) and x.committed]
-        if bound:
-            home = owners.default_sharding(bound)
-            for index in loose:
-                leaves[index] = jax.device_put(leaves[index], home)
+            if where := x.format if x.sharding else asked:
+                leaves[index] = _compat.traceable(_compat.typed_struct(x, where))
+        elif known.sharding_of(x) is None:
+            is_batch = not (argument.is_donated or isinstance(x, jax.Array) or np.ndim(x) == 0)
+            if asked:
+                leaves[index] = jax.device_put(x, asked)
+            elif argument.asked is None and not is_batch:
+                loose.append(index)
+    if loose and (bound := [x for x in leaves if isinstance(x, jax.Array) and x.committed]):
+        home = owners.default_sharding(bound)
+        for index in loose:
+            leaves[index] = jax.device_put(leaves[index], home)
     return leaves

@@ -2,36 +2,36 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import Sharding
 
 from offload_opt import _backends
-from offload_opt._compat import HOST, Type, open_jaxpr
+from offload_opt._compat import open_jaxpr
 from offload_opt._compiler.ir.graph import Graph, Node, Value
 from offload_opt._compiler.step import whole_step
 from offload_opt._compiler.tracing import control_flow, trace
-from offload_opt._flat import Path
+from offload_opt._jit.pairing import Buffer
 
 Origins = Mapping[Value, int]
 """For the values that are arguments of the step, passed on as they are: which."""
 
 
 def check(
-    jaxpr: Jaxpr, shardings: Sequence[Sharding | None], donated: Callable[[int], str | None]
+    jaxpr: Jaxpr, shardings: Sequence[Sharding | None], donated: Mapping[int, Buffer]
 ) -> None:
-    """`donated` gives the name of an argument that is donated."""
+    """`shardings` and `donated` go by the position of the step's argument."""
     graph = trace.graph_of(jaxpr)
     origins = {value: at for at, value in enumerate(graph.inputs)}
     step_checks = set()
     for node, found, is_manual in _markers(graph, origins, False):
         update = node.as_update()
         for value in itertools.compress(node.inputs, update.ports.inputs):
-            if not value.host_typed and value in found and (name := donated(found[value])):
+            if not value.host_typed and value in found and found[value] in donated:
                 raise ValueError(
-                    f"{name} is donated, and is in device memory though it is offloaded state. "
-                    "Nothing was donated. Move it first: "
+                    f"{donated[found[value]].name} is donated, and is in device memory though it "
+                    "is offloaded state. Nothing was donated. Move it first: "
                     "state = offload_opt.place(tx, state, params)."
                 )
         if update.check_shardings and not (is_manual or node.eqn.params["batches"]):
@@ -40,26 +40,6 @@ def check(
         step_checks.add(update.check_step)
     for check_step in filter(None, step_checks):
         check_step(graph)
-
-
-def warn_of_leaving(
-    donated: Sequence[tuple[str, Path, Type]], results: Sequence[tuple[Path, Type]]
-) -> None:
-    """Takes the donated arguments and the results that found no partner, with their paths."""
-    on_device = {
-        (path[at:], x.shape, x.dtype)
-        for path, x in results
-        for at in range(len(path) + 1)
-        if x.memory_space != HOST
-    }
-    for name, path, x in donated:
-        if x.memory_space == HOST and (path, x.shape, x.dtype) in on_device:
-            warnings.warn(
-                f"{name} is donated in host memory, and comes back in device memory. To keep "
-                "weights on the host, give apply the parameters, and not their to_device copy.",
-                stacklevel=1,
-            )
-            return
 
 
 def warn_of_lost_rewrites(jaxpr: Jaxpr) -> None:
@@ -95,9 +75,8 @@ def _markers(
                 given = {x: origins[v] for x, v in pairs if v in origins and x.shape == v.shape}
                 yield from _markers(body, given, is_manual)
         else:
-            for body in map(
-                trace.graph_of, filter(whole_step.has_host_work, jaxprs_in_params(node.eqn.params))
-            ):
+            called = filter(whole_step.has_host_work, jaxprs_in_params(node.eqn.params))
+            for body in map(trace.graph_of, called):
                 pairs = zip(reversed(body.inputs), reversed(node.inputs), strict=False)
                 given = {inner: origins[value] for inner, value in pairs if value in origins}
                 yield from _markers(body, given, is_manual or node.name == "shard_map")

@@ -25,8 +25,12 @@ from offload_opt._compat import HOST, HOST_KIND, Array
 from offload_opt._compiler.step import whole_step
 from offload_opt._flat import PyTree
 from offload_opt._jit import guards, pairing, stages
-from offload_opt._jit.arguments import Arguments, Call, Choice, broadcast_shardings, committed
+from offload_opt._jit.arguments import Argument, Call, Choice, broadcast_shardings, committed
+from offload_opt._jit.pairing import Buffer
 from offload_opt._state import known
+
+_Program = tuple[stages.Layout, Any]
+"""With the function of `jax.jit` that takes its arguments and gives its results in that layout."""
 
 
 def jit(
@@ -70,18 +74,16 @@ class Jitted:
         options = dict(options)
         self._parks_activations = options.pop("activations", None) == "host"
         jax.jit(fun, **options)  # Checks the options, in JAX's words.
-        self._static = Choice.of(
-            fun, options.pop("static_argnums", None), options.pop("static_argnames", None)
-        )
-        self._donated = Choice.of(
-            fun, options.pop("donate_argnums", None), options.pop("donate_argnames", None)
+        self._static, self._donated = (
+            Choice(fun, options.pop(f"{kind}_argnums", None), options.pop(f"{kind}_argnames", None))
+            for kind in ("static", "donate")
         )
         self._in_shardings = options.pop("in_shardings", None)
         self._out_shardings = options.pop("out_shardings", None)
         self._options = options
-        self._arguments: dict[Hashable, Arguments] = {}
-        self._programs: dict[Hashable, stages.Reordered] = {}
-        self._last: tuple[Hashable, stages.Reordered, dict[int, Sharding]] | None = None
+        self._arguments: dict[Hashable, list[Argument]] = {}
+        self._programs: dict[Hashable, _Program] = {}
+        self._last: tuple[Hashable, _Program, dict[int, Sharding]] | None = None
         """The last call's key, program and loose arguments. A training loop repeats them."""
         _compat.clear_with_jax(self)
 
@@ -111,11 +113,12 @@ class Jitted:
             pairs = enumerate(zip(leaves, call.leaves, strict=True))
             moves = {index: new.sharding for index, (new, old) in pairs if new is not old}
             self._last = None if _compat.is_transforming() else (key, program, moves)
-        return program.run(program.jitted, leaves)
+        layout, jitted = program
+        return layout.run(jitted, leaves)
 
     def trace(self, *args: object, **kwargs: object) -> stages.Traced:
-        program, leaves = self._prepare(Call.of(args, kwargs, self._static))
-        return stages.Traced(program.jitted.trace(*program.arguments(leaves)), program)
+        (layout, jitted), leaves = self._prepare(Call.of(args, kwargs, self._static))
+        return stages.Traced(jitted.trace(*layout.arguments(leaves)), layout)
 
     def lower(self, *args: object, **kwargs: object) -> stages.Lowered:
         return self.trace(*args, **kwargs).lower()
@@ -133,38 +136,22 @@ class Jitted:
     def _cache_size(self) -> int:
         return len(self._programs)
 
-    def _prepare(self, call: Call) -> tuple[stages.Reordered, list[Any]]:
+    def _prepare(self, call: Call) -> tuple[_Program, list[Any]]:
+        """The program for a call, and the leaves to give it."""
         shape = call.key()
-        arguments = self._arguments.get(shape) or self._arguments.setdefault(
-            shape, self._describe(call)
-        )
-        nested = _compat.is_transforming()
+        if shape not in self._arguments:
+            self._arguments[shape] = call.describe(self._fun, self._donated, self._in_shardings)
+        arguments, nested = self._arguments[shape], _compat.is_transforming()
         leaves = call.leaves if nested else committed(call.leaves, arguments)
-        signature = tuple(map(_signature, leaves))
-        key = (shape, signature, nested, _compat.trace_context())
+        key = (shape, tuple(map(_signature, leaves)), nested, _compat.trace_context())
         if key not in self._programs:
             self._programs[key] = self._build(call, leaves, arguments, nested)
         return self._programs[key], leaves
 
-    def _describe(self, call: Call) -> Arguments:
-        described = call.describe(self._fun, self._donated)
-        args, kwargs = call.structure.unflatten(call.leaves)
-        prefix = (
-            tuple(self._in_shardings)
-            if isinstance(self._in_shardings, list)
-            else self._in_shardings
-        )
-        if kwargs and prefix is not None:
-            raise ValueError("Keyword arguments cannot be used together with in_shardings.")
-        shardings = broadcast_shardings(
-            prefix, (args, kwargs) if prefix is None else args, "in_shardings"
-        )
-        names, paths, donated = ([item[i] for item in described] for i in range(3))
-        return Arguments(names, paths, donated, shardings)  # pyright: ignore[reportArgumentType]
-
     def _build(
-        self, call: Call, leaves: list[Any], arguments: Arguments, nested: bool
-    ) -> stages.Reordered:
+        self, call: Call, leaves: list[Any], arguments: list[Argument], nested: bool
+    ) -> _Program:
+        """Under another transformation, it is `nested`: a plain call that donates nothing."""
         fun, call = self._fun, dataclasses.replace(call, leaves=[])
         shardings = [known.sharding_of(x) for x in leaves]
 
@@ -173,17 +160,23 @@ class Jitted:
             return fun(*args, **kwargs)
 
         flat_fun.__name__ = getattr(fun, "__name__", "step")
-        inner = jax.jit(flat_fun)
+        run = inner = jax.jit(flat_fun)
         traced = inner.trace(*leaves)
-        donated = [] if nested else [i for i, flag in enumerate(arguments.donated) if flag]
-        run, jaxpr = inner, traced.jaxpr if nested else _compat.expanded(traced.jaxpr)
+        jaxpr = traced.jaxpr if nested else _compat.expanded(traced.jaxpr)
         has_host_work = self._parks_activations or whole_step.has_host_work(jaxpr)
-        offloads = has_host_work and not nested
-        if offloads:
-            names = {index: arguments.names[index] for index in donated}
-            guards.check(jaxpr, shardings, names.get)
-            options = {"trial": self._trial, "parks_activations": self._parks_activations}
-            run = _whole_step(jaxpr, shardings, options) or inner
+        in_types, out_types = traced.jaxpr.in_avals[-len(leaves) :], traced.jaxpr.out_avals
+
+        donated = {
+            index: Buffer(x.path, in_types[index], shardings[index], x.name)
+            for index, x in enumerate(arguments)
+            if x.is_donated and not nested
+        }
+        results = self._results(traced, has_host_work)
+        pairs = pairing.pair(donated, results)
+        if has_host_work and not nested:
+            guards.check(jaxpr, shardings, donated)
+            pairing.warn_of_leaving(pairs, donated, results)
+            run = self._as_a_whole(jaxpr, shardings) or inner
         if self._parks_activations and run is inner:
             warnings.warn(
                 f'activations="host" has no effect on {flat_fun.__name__}, so they stay on the '
@@ -191,38 +184,15 @@ class Jitted:
                 "changes no jax.Ref.",
                 stacklevel=4,
             )
-
-        results, structure = jax.tree.flatten_with_path(traced.out_info)
-        out_shardings = broadcast_shardings(self._out_shardings, traced.out_info, "out_shardings")
-        in_types, out_types = traced.jaxpr.in_avals[-len(leaves) :], traced.jaxpr.out_avals
-        in_shardings = list(map(_in_its_memory, arguments.shardings, in_types))
-        if has_host_work:
-            out_shardings = list(map(_in_its_memory, out_shardings, out_types))
-        pairs = pairing.pair(
-            [(pairing.buffer_kind(in_types[i], shardings[i]), arguments.paths[i]) for i in donated],
-            [
-                (pairing.buffer_kind(t, s), tuple(p))
-                for (p, _), t, s in zip(results, out_types, out_shardings, strict=True)
-            ],
-        )
-        pairs = {donated[index]: result for index, result in pairs.items()}
-        if offloads:
-            left = [i for i in donated if i not in pairs]
-            free = set(range(len(results))) - set(pairs.values())
-            guards.warn_of_leaving(
-                [(arguments.names[i], arguments.paths[i], in_types[i]) for i in left],
-                [(tuple(results[i][0]), out_types[i]) for i in free],
-            )
+        devices = max((s.num_devices for s in shardings if s is not None), default=1)
         # On a mesh of one device, JAX would return host state without its axes, and compile again.
         has_axes = any(any(getattr(s, "spec", ())) for s in shardings)
-        if any(s is not None and s.num_devices > 1 for s in shardings) or (
-            has_axes and _backends.likely(*in_types).rewrites_steps
-        ):
-            pairs = pairing.pin_shardings(pairs, shardings, in_types, out_types, out_shardings)
-        donated = list(pairs)
-        kept = sorted(set(range(len(leaves))) - set(donated))
+        if devices > 1 or (has_axes and _backends.likely(*in_types).rewrites_steps):
+            pairs = pairing.pin_shardings(pairs, donated, results)
+
+        kept = [index for index in range(len(leaves)) if index not in pairs]
         order = [*pairs.values(), *sorted(set(range(len(results))) - set(pairs.values()))]
-        layout = stages.Layout(call.structure, structure, donated, kept, order)
+        layout = stages.Layout(call.structure, traced.out_tree, list(pairs), kept, order)
 
         def reordered(given: list[Array], others: list[Array]) -> list[Array]:
             flat = jax.tree.leaves(run(*layout.merge(given, others)))
@@ -231,38 +201,47 @@ class Jitted:
         reordered.__name__ = flat_fun.__name__
         options = dict(self._options)
         if self._in_shardings is not None:
-            options["in_shardings"] = layout.arguments(in_shardings)
-        if any(sharding is not None for sharding in out_shardings):
-            options["out_shardings"] = [out_shardings[index] for index in order]
-        if donated:
+            asked = [x.asked for x in arguments]
+            options["in_shardings"] = layout.arguments(list(map(_in_its_memory, asked, in_types)))
+        if any(x.sharding is not None for x in results):
+            options["out_shardings"] = [results[index].sharding for index in order]
+        if pairs:
             # JAX drops unused arguments before it pairs the rest, which would shift every pair.
             options.update(donate_argnums=0, keep_unused=True)
         if not nested:
-            devices = max((s.num_devices for s in shardings if s is not None), default=1)
             spaces = (getattr(x, "memory_space", None) for x in (*in_types, *out_types))
             options["compiler_options"] = _backends.likely().options(
                 options.get("compiler_options") or {},
                 devices=devices,
                 touches_host=has_host_work or HOST in spaces,
             )
-        return stages.Reordered(**vars(layout), jitted=jax.jit(reordered, **options))
+        return layout, jax.jit(reordered, **options)
 
+    def _results(self, traced: Any, has_host_work: bool) -> list[Buffer]:
+        paths = [path for path, _ in jax.tree.leaves_with_path(traced.out_info)]
+        asked = broadcast_shardings(self._out_shardings, traced.out_info, "out_shardings")
+        if has_host_work:
+            asked = map(_in_its_memory, asked, traced.jaxpr.out_avals)
+        return list(map(Buffer, paths, traced.jaxpr.out_avals, asked))
 
-def _whole_step(
-    closed: Any, shardings: list[Sharding | None], options: dict[str, Any]
-) -> Callable[..., list[Array]] | None:
-    """The step as one equation, which is compiled with its updates when it is lowered."""
-    if not _compat.is_plain(_compat.open_jaxpr(closed)[0]):
-        guards.warn_of_lost_rewrites(closed)
-        return None
-    jaxpr, constants, used = _compat.without_constants(closed)
-    known_shardings = [*[None] * len(constants), *itertools.compress(shardings, used)]
+    def _as_a_whole(
+        self, closed: Any, shardings: list[Sharding | None]
+    ) -> Callable[..., list[Array]] | None:
+        """The step as one equation, which is compiled with its updates when it is lowered."""
+        if not _compat.is_plain(_compat.open_jaxpr(closed)[0]):
+            guards.warn_of_lost_rewrites(closed)
+            return None
+        jaxpr, constants, used = _compat.without_constants(closed)
+        known_shardings = [*[None] * len(constants), *itertools.compress(shardings, used)]
+        trial, parks = self._trial, self._parks_activations
 
-    def run(*flat: Array) -> list[Array]:
-        operands = [*constants, *itertools.compress(flat, used)]
-        return whole_step.bind(jaxpr, operands, known_shardings, **options)
+        def run(*flat: Array) -> list[Array]:
+            operands = [*constants, *itertools.compress(flat, used)]
+            return whole_step.bind(
+                jaxpr, operands, known_shardings, trial=trial, parks_activations=parks
+            )
 
-    return run
+        return run
 
 
 def _in_its_memory(asked: Any, aval: Any) -> Any:

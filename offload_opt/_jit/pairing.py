@@ -1,70 +1,91 @@
 """Matches donated arguments with the results that should take over their memory."""
 
 import collections
-from collections.abc import Hashable, Sequence
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, PartitionSpec
 
-from offload_opt import _compat
-from offload_opt._compat import Type
+from offload_opt._compat import HOST, HOST_KIND, Type, is_host_sharding
 from offload_opt._flat import Path
 
-Leaf = tuple[Hashable, Path]
-"""What must be equal for two arrays to share a buffer, and the array's path."""
+
+class Buffer(NamedTuple):
+    """An argument or a result of a step."""
+
+    path: Path
+    type: Type
+    sharding: Any
+    """An argument's own, or what `out_shardings` has for a result. It may be a `Format` or None."""
+    name: str = ""
+
+    @property
+    def kind(self) -> Hashable:
+        """What must be equal for two arrays to share a buffer."""
+        memory = getattr(getattr(self.sharding, "sharding", self.sharding), "memory_kind", None)
+        on_host = self.type.memory_space == HOST if memory is None else memory == HOST_KIND
+        return self.type.shape, self.type.dtype, on_host
 
 
-def pair(donated: Sequence[Leaf], results: Sequence[Leaf]) -> dict[int, int]:
-    """Positions in `donated` and their partners' in `results`, by longest shared path ending."""
+def pair(donated: Mapping[int, Buffer], results: Sequence[Buffer]) -> dict[int, int]:
+    """The position of each argument's partner in `results`, by longest shared path ending."""
     pairs: dict[int, int] = {}
-    free = dict.fromkeys(range(len(results)))
-    for length in range(max((len(path) for _, path in donated), default=0), -1, -1):
+    free = dict(enumerate(results))
+    for length in range(max((len(x.path) for x in donated.values()), default=0), -1, -1):
         waiting: dict[Hashable, collections.deque[int]] = collections.defaultdict(collections.deque)
-        for index in free:
-            kind, path = results[index]
-            if len(path) >= length:
-                waiting[kind, path[len(path) - length :]].append(index)
-        for index, (kind, path) in enumerate(donated):
-            partners = waiting.get((kind, path[len(path) - length :]))
-            if partners and index not in pairs and len(path) >= length:
+        for index, x in free.items():
+            if len(x.path) >= length:
+                waiting[x.kind, x.path[len(x.path) - length :]].append(index)
+        for index, x in donated.items():
+            partners = waiting.get((x.kind, x.path[len(x.path) - length :]))
+            if partners and index not in pairs and len(x.path) >= length:
                 pairs[index] = partners.popleft()
                 del free[pairs[index]]
     return dict(sorted(pairs.items()))
 
 
+def warn_of_leaving(
+    pairs: Mapping[int, int], donated: Mapping[int, Buffer], results: Sequence[Buffer]
+) -> None:
+    """Warns if a donated host array has no partner, because its like is returned on the device."""
+    on_device, taken = set(), set(pairs.values())
+    for index, x in enumerate(results):
+        if index not in taken and x.type.memory_space != HOST:
+            endings = (x.path[start:] for start in range(len(x.path) + 1))
+            on_device.update((ending, x.type.shape, x.type.dtype) for ending in endings)
+    for index, x in donated.items():
+        is_left_on_host = index not in pairs and x.type.memory_space == HOST
+        if is_left_on_host and (x.path, x.type.shape, x.type.dtype) in on_device:
+            warnings.warn(
+                f"{x.name} is donated in host memory, and comes back in device memory. To keep "
+                "weights on the host, give apply the parameters, and not their to_device copy.",
+                stacklevel=1,
+            )
+            return
+
+
 def pin_shardings(
-    pairs: dict[int, int],
-    shardings: list[Sharding | None],
-    in_types: Sequence[Type],
-    out_types: Sequence[Type],
-    out_shardings: list[Sharding | None],
+    pairs: dict[int, int], donated: Mapping[int, Buffer], results: list[Buffer]
 ) -> dict[int, int]:
-    """Gives each partner its argument's sharding, and drops the pairs that cannot share one.
+    """Gives each partner in `results` its argument's sharding. Drops pairs that cannot share one.
 
     Over several devices JAX pairs by the shape of a shard, and leaves a result of unknown
     sharding to XLA, which may hand it another leaf's buffer and then has to copy it.
     """
-    if not any(_compat.is_host_sharding(shardings[index]) for index in pairs) and not any(
-        aval.memory_space == _compat.HOST for aval in out_types
-    ):
+    donates_host_arrays = any(is_host_sharding(donated[index].sharding) for index in pairs)
+    if not donates_host_arrays and all(x.type.memory_space != HOST for x in results):
         return pairs
     pinned = {}
-    for index, result in pairs.items():
-        mine, asked, aval = shardings[index], out_shardings[result], in_types[index]
-        if mine is None or aval.sharding.spec != out_types[result].sharding.spec:
+    for index, partner in pairs.items():
+        old, new = donated[index], results[partner]
+        if old.sharding is None or old.type.sharding.spec != new.type.sharding.spec:
             continue
+        if new.sharding is None:
+            new = results[partner] = new._replace(sharding=old.sharding)
+        asked = getattr(new.sharding, "sharding", new.sharding)
         if isinstance(asked, PartitionSpec):
-            asked = NamedSharding(mine.mesh, asked)  # pyright: ignore[reportAttributeAccessIssue]
-        if asked is None:
-            out_shardings[result] = mine
-        elif getattr(asked, "sharding", asked).shard_shape(aval.shape) != mine.shard_shape(
-            aval.shape
-        ):
-            continue
-        pinned[index] = result
+            asked = NamedSharding(old.sharding.mesh, asked)
+        if asked.shard_shape(old.type.shape) == old.sharding.shard_shape(old.type.shape):
+            pinned[index] = partner
     return pinned
-
-
-def buffer_kind(aval: Type, sharding: Sharding | None) -> Hashable:
-    kind = getattr(getattr(sharding, "sharding", sharding), "memory_kind", None)
-    on_host = aval.memory_space == _compat.HOST if kind is None else kind == _compat.HOST_KIND
-    return aval.shape, aval.dtype, on_host

@@ -49,11 +49,6 @@ class Layout:
         return self.out_tree.unflatten(_unsort(flat, self.order))
 
 
-@dataclasses.dataclass(frozen=True)
-class Reordered(Layout):
-    jitted: Any
-
-
 def _unsort(items: Sequence[object], positions: Sequence[int]) -> list[object]:
     leaves: list[object] = [None] * len(items)
     for item, position in zip(items, positions, strict=True):
