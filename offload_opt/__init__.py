@@ -7,7 +7,8 @@ from offload_opt._jit.jitted import jit
 from offload_opt._optimizer.on_host import on_host
 from offload_opt._optimizer.summing import sum_gradients
 from offload_opt._optimizer.transform import OffloadedTransformation, offload
-from offload_opt._state.transfers import abstract_state, place, to_device, to_host
+from offload_opt._state.placing import place
+from offload_opt._state.transfers import abstract_state, to_device, to_host
 from offload_opt._tools import parity as _parity
 from offload_opt._tools.audit import audit
 from offload_opt._tools.explain import explain

@@ -20,7 +20,7 @@ from offload_opt import _compat
 from offload_opt._checkpoints import checksums, folders, leaves
 from offload_opt._checkpoints.folders import PathLike
 from offload_opt._flat import Flat, PyTree
-from offload_opt._state import capacity, conversion, transfers
+from offload_opt._state import capacity, placing, transfers
 
 __all__ = ["CheckpointError", "Manager", "UnreadableError", "restore", "save"]
 
@@ -87,9 +87,7 @@ def restore(path: PathLike, target: PyTree) -> PyTree:
     _require_room([x for x in jax.tree.leaves(abstract) if isinstance(x, jax.ShapeDtypeStruct)])
     with _context(abstract), _reporting(f"read {path}", _READ_ADVICE):
         loaded = ocp.load(folders.locate(path), abstract)
-        return jax.tree.map(
-            leaves.restored, target, conversion.reblocked(loaded, wanted, transfers.put)
-        )
+        return jax.tree.map(leaves.restored, target, placing.recoded(loaded, wanted))
 
 
 class Manager:

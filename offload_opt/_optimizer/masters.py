@@ -13,11 +13,16 @@ from jax import lax
 from offload_opt._compat import Array
 from offload_opt._compiler.tracing.control_flow import is_cache_current
 from offload_opt._flat import Path, PyTree, is_array
-from offload_opt._master import Masters, MasterState
 from offload_opt._optimizer import exact
 from offload_opt._state.codes import rounded, scramble
+from offload_opt._state.records import Masters, MasterState
 
 _PRIME = np.uint32(0x01000193)
+
+
+def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """`optax.apply_updates`, but a parameter whose update is None stays as it is."""
+    return each(lambda p, u: p if p is None or u is None else add_update(p, u), params, updates)
 
 
 def add_update(param: Array, update: Array) -> Array:
@@ -25,7 +30,13 @@ def add_update(param: Array, update: Array) -> Array:
     return cast(Array, optax.apply_updates(param, update))
 
 
+def needs_master(param: Any, dtype: np.dtype | None) -> bool:
+    is_floating = is_array(param) and jnp.issubdtype(param.dtype, jnp.floating)
+    return is_floating and dtype is not None and param.dtype.itemsize < dtype.itemsize
+
+
 def each(fn: Callable[..., object], weights: PyTree, *others: PyTree) -> PyTree:
+    """`jax.tree.map`, which also visits the None of each parameter that has no master."""
     return jax.tree.map(fn, weights, *others, is_leaf=lambda x: x is None)
 
 
@@ -105,8 +116,7 @@ def with_masters(
         return jax.tree.map_with_path(lambda path, w: None if path in on_host else w, weights)
 
     def widen(param: Array) -> Array | None:
-        floating = is_array(param) and jnp.issubdtype(param.dtype, jnp.floating)
-        return param.astype(dtype) if floating and param.dtype.itemsize < dtype.itemsize else None
+        return param.astype(dtype) if needs_master(param, dtype) else None
 
     def init(params: PyTree) -> MasterState:
         weights = jax.tree.map(widen, params)
@@ -115,11 +125,7 @@ def with_masters(
             inner.init(wide), Masters(weights, _fingerprint(watched(weights), params))
         )
 
-    def update(grads: PyTree, state: MasterState, params: PyTree = None, **extra: object) -> PyTree:
-        if params is None:
-            raise ValueError(
-                "master_dtype needs the parameters: call update(grads, state, params)."
-            )
+    def update(grads: PyTree, state: MasterState, params: PyTree, **extra: object) -> PyTree:
         old = state.master.weights
         each(_warn_if_widened, old, params)
         # Parameters that something else has changed win over their masters.

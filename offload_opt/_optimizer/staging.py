@@ -94,30 +94,33 @@ class Traced:
 
         The last names the argument whose leaves each result replaces, by path.
         """
-        state = {
-            v
-            for at, on in host_inputs.items()
-            for v in itertools.compress(self.inputs[at].arrays, on)
-        }
-        ends = [host_outputs.get(at, [False] * len(x.arrays)) for at, x in enumerate(self.outputs)]
-        ports = Ports([value in state for value in self.graph.inputs], list(itertools.chain(*ends)))
-        like, replaces, position = {}, {}, itertools.count()
+        state = set[Value]()
+        for at, flags in host_inputs.items():
+            state.update(itertools.compress(self.inputs[at].arrays, flags))
+        ends_on_host, like, replaces = list[bool](), {}, {}
         for at, results in enumerate(self.outputs):
             old = dict(self.inputs[sharded_like[at]].items()) if at in sharded_like else {}
-            for (path, value), index in zip(results.items(), position, strict=False):
+            for index, (path, value) in enumerate(results.items(), len(ends_on_host)):
                 if old.get(path) in self.read:
                     like[index] = old[path]
                     if at in host_outputs:
                         replaces[value] = old[path]
+            ends_on_host += host_outputs.get(at, [False] * len(results.arrays))
+        ports = Ports([value in state for value in self.graph.inputs], ends_on_host)
         return Update(self.graph, ports, strategy, replaces=replaces, sharded_like=like)
 
     def run(self, update: Update, args: Sequence[Flat], more: Sequence[Array] = ()) -> list[Flat]:
         """Stages a marker for `update`. One with another graph may take `more` operands."""
-        values = (value for flat in self.inputs for value in flat.arrays)
-        given = zip(values, (x for flat in args for x in flat.arrays), strict=True)
-        operands = [*self.constants, *(x for value, x in given if value in self.read)]
         jaxpr = self.jaxpr if update.graph is self.graph else None
-        return _deal(self.outputs, marker.bind(update, jaxpr, [*operands, *more]))
+        return _deal(self.outputs, marker.bind(update, jaxpr, [*self.operands(args), *more]))
+
+    def operands(self, args: Sequence[Flat]) -> list[Array]:
+        """What the graph takes for these arguments: its constants, and the arrays that it reads."""
+        operands = list(self.constants)
+        for values, given in zip(self.inputs, args, strict=True):
+            pairs = zip(values.arrays, given.arrays, strict=True)
+            operands += [x for value, x in pairs if value in self.read]
+        return operands
 
 
 def weights_in(update: Traced, init: Traced | None) -> set[Value]:

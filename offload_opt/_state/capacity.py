@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,10 +14,10 @@ import jax
 from offload_opt import _backends
 from offload_opt._compat import HOST_KIND
 from offload_opt._hardware.host_memory import available_ram
-from offload_opt._hardware.need import Need, Pool
-from offload_opt._state import pinning
+from offload_opt._hardware.need import PREALLOCATE, Need, Pool, power_of_two
 from offload_opt._units import format_bytes
 
+_MIB = 2**20
 _most_arrays = [0]
 """The sizes of the most arrays a device that were let through. A pool keeps their room."""
 
@@ -42,15 +42,37 @@ def _preallocate() -> None:
     if not (pool and pool.preallocated):
         return
     if (size := len(devices) * pool.limit) > (ram := available_ram()):
+        also = f" Also, {_pinned_again(pool)}." if pool.preallocates_transfers else ""
         raise MemoryError(
             f"{pool.limit_variable} asks for {format_bytes(size)} of pinned memory in all, and "
-            f"{format_bytes(ram)} of RAM is available. Lower it."
-            + f" Also, {_pinned_again(pool)}."
-            * pool.preallocates_transfers
+            f"{format_bytes(ram)} of RAM is available. Lower it.{also}"
         )
     # A new thread has none of the caller's meshes or traces.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        thread.submit(pinning.take_whole, pool, devices).result()
+        thread.submit(_take_whole, pool, devices).result()
+
+
+def _take_whole(pool: Pool, devices: Sequence[Any]) -> None:
+    """Makes and drops one array for each device, of a size that the pool rounds up to its limit.
+
+    The runtime rounds a new region up to a power of two, cuts it at the limit, and keeps it. One
+    region has no wasted ends, so a limit of just the arrays' size is enough. The array is never
+    written, and takes no device memory.
+    """
+    # Less than the limit, which leaves room for any small regions that the pool has already.
+    rows = power_of_two(pool.limit) // 2 // _MIB + 1
+    empty = functools.partial(jax.lax.empty, (rows, _MIB), "int8")
+    for device in devices:
+        sharding = jax.sharding.make_single_device_sharding(device, memory_kind=HOST_KIND)
+        try:
+            jax.jit(empty, out_shardings=sharding)().block_until_ready().delete()
+        except jax.errors.JaxRuntimeError as error:
+            warnings.warn(
+                f"{PREALLOCATE} is set, but the pinned pool could not be taken in one block, so "
+                "it may run out early. Call init or to_host before you put arrays of your own "
+                f"in {HOST_KIND} memory. The runtime said: {error!s:.200}",
+                stacklevel=1,
+            )
 
 
 def ram_for_pools(devices: int) -> float:

@@ -1,16 +1,25 @@
 """Turns mismatched arguments into one error that names the leaf."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from offload_opt import _compat
-from offload_opt._compact import CompactState
-from offload_opt._flat import Flat, Path, label
+from offload_opt._flat import Flat, label
 from offload_opt._state import known, owners
+from offload_opt._state.records import CompactState
+
+_DIVIDE_THE_STATE = (
+    "To divide the state of replicated parameters, tell the optimizer: offload(..., "
+    "state_sharding=lambda path, leaf: NamedSharding(mesh, spec))."
+)
+_MOVE_THE_STATE = (
+    "Shard gradients as their parameters, and move the state with "
+    "offload_opt.place(tx, state, params)."
+)
 
 
 def require_optimizer(tx: object, caller: str) -> None:
@@ -45,12 +54,7 @@ def first_difference(found: Flat, expected: Flat, root: str, *, dtypes: bool = F
     )
 
 
-def require_matching_state(init: Callable[[], Flat], state: Flat) -> None:
-    """Raises if `state` is not what `init` gives. Only called once something looks wrong."""
-    try:
-        expected = init()
-    except Exception:  # The optimizer's own error is then the better one.
-        return
+def require_matching_state(state: Flat, expected: Flat) -> None:
     if isinstance(state.tree(), CompactState) and not isinstance(expected.tree(), CompactState):
         raise TypeError(
             "This state is compact, and the optimizer has no state_bits. Pass state_bits=8, or "
@@ -63,7 +67,7 @@ def require_matching_state(init: Callable[[], Flat], state: Flat) -> None:
         )
 
 
-def same_layout(a: Sharding, b: Sharding, ndim: int) -> bool:
+def _same_layout(a: Sharding, b: Sharding, ndim: int) -> bool:
     """Whether two shardings put the same shards on the same devices, in whichever memory."""
     if any(isinstance(getattr(s, "mesh", None), AbstractMesh) for s in (a, b)):
         if not (isinstance(a, NamedSharding) and isinstance(b, NamedSharding)):
@@ -82,57 +86,29 @@ def _visible_sharding(x: object) -> Sharding | None:
     return None
 
 
-@dataclasses.dataclass(frozen=True)
-class Pair:
-    """A leaf of offloaded state, and the parameter or gradient that it must be sharded like."""
-
-    state: int
-    other: int
-    """Each one's position in its pytree."""
-    paths: tuple[Path, Path]
-    root: str
-    ndim: int
-    override: Sharding | None
-
-    def require_alike(self, mine: Sharding | None, theirs: Sharding | None) -> None:
-        theirs = self.override or theirs
-        if mine is None or theirs is None or same_layout(mine, theirs, self.ndim):
-            return
-        is_whole = same_layout(owners.replicated_like(mine), theirs, self.ndim)
-        if is_whole and self.root == "grads":
-            return  # Each device cuts its own shard from a whole gradient.
-        name = (
-            "state_sharding asks for" if self.override else f"{label(self.root, self.paths[1])} has"
-        )
-        remedy = (
-            "To divide the state of replicated parameters, tell the optimizer: offload(..., "
-            "state_sharding=lambda path, leaf: NamedSharding(mesh, spec))."
-            if is_whole and not self.override
-            else "Shard gradients as their parameters, and move the state with "
-            "offload_opt.place(tx, state, params)."
-        )
-        raise ValueError(
-            f"{label('state', self.paths[0])} has sharding {mine}, but {name} {theirs}. {remedy}"
-        )
-
-
 def require_matching_shardings(
+    grads: Flat,
     state: Flat,
+    params: Flat,
     on_host: Sequence[bool],
     overrides: Sequence[Sharding | None],
-    root: str,
-    others: Flat,
-) -> list[Pair]:
-    """Compares the shardings that can be seen now, and returns all the pairs."""
-    pairs = [
-        Pair(at, owner, (path, others.paths[owner]), root, x.ndim, overrides[at])
-        for at, ((path, x), owner) in enumerate(
-            zip(state.items(), owners.find(state, others), strict=True)
-        )
-        if on_host[at] and owner is not None and np.shape(others.arrays[owner]) == x.shape
-    ]
-    for pair in pairs:
-        pair.require_alike(
-            *map(_visible_sharding, (state.arrays[pair.state], others.arrays[pair.other]))
-        )
-    return pairs
+    sharding_of: Callable[[Any], Sharding | None] = _visible_sharding,
+) -> None:
+    """Raises if offloaded state is known to be sharded unlike its parameter or its gradient."""
+    for root, others in (("params", params), ("grads", grads)):
+        for at, owner in enumerate(owners.find(state, others)):
+            x, override = state.arrays[at], overrides[at]
+            if not on_host[at] or owner is None or np.shape(others.arrays[owner]) != x.shape:
+                continue
+            mine, theirs = sharding_of(x), override or sharding_of(others.arrays[owner])
+            if mine is None or theirs is None or _same_layout(mine, theirs, len(x.shape)):
+                continue
+            is_whole = _same_layout(owners.replicated_like(mine), theirs, len(x.shape))
+            if is_whole and root == "grads":
+                continue  # Each device cuts its own shard from a whole gradient.
+            other = f"{label(root, others.paths[owner])} has"
+            raise ValueError(
+                f"{label('state', state.paths[at])} has sharding {mine}, but "
+                f"{'state_sharding asks for' if override else other} {theirs}. "
+                f"{_DIVIDE_THE_STATE if is_whole and not override else _MOVE_THE_STATE}"
+            )

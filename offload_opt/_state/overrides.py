@@ -65,11 +65,9 @@ def constrain(x: Array, sharding: NamedSharding | None) -> Array:
     abstract = NamedSharding(sharding.mesh.abstract_mesh, sharding.spec)
     if sharding.mesh.auto_axes:
         return jax.lax.with_sharding_constraint(x, abstract)
-    return (
-        x
-        if jax.typeof(x).sharding.is_equivalent_to(abstract, x.ndim)
-        else jax.sharding.reshard(x, abstract)
-    )
+    if jax.typeof(x).sharding.is_equivalent_to(abstract, x.ndim):
+        return x
+    return jax.sharding.reshard(x, abstract)
 
 
 def _checked(sharding: Sharding, name: str, shape: tuple[int, ...]) -> NamedSharding:

@@ -1,7 +1,8 @@
-"""Where state lives: `abstract_state`, `place`, `to_device` and `to_host`."""
+"""Where state lives: `abstract_state`, `to_device` and `to_host`."""
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +13,8 @@ from jax.sharding import Sharding
 from offload_opt import _backends, _compat
 from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, DEVICE_KIND, HOST, HOST_KIND, Array, Type
-from offload_opt._flat import Flat, PyTree, label
-from offload_opt._state import capacity, checks, conversion, known, owners, variables
+from offload_opt._flat import Flat, PyTree
+from offload_opt._state import capacity, checks, known, owners
 
 
 def abstract_state(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
@@ -30,69 +31,39 @@ def abstract_state(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
     """
     checks.require_optimizer(tx, "abstract_state")
     flat = Flat.of(params, ())
-    types: list[Flat] = []
-    overrides: list[Sharding | None] = []
+    found: list[tuple[Flat, list[Sharding | None]]] = []
 
     def init(arrays: list[Array]) -> None:
         noted = map(known.sharded_as, arrays, map(known.sharding_of, flat.arrays))
         state = Flat.of(tx.init(flat.holding(noted).tree()))
-        types.append(state.holding(map(jax.typeof, state.arrays)))
-        for x in state.arrays:
-            # State that is a parameter itself is placed as any other that follows it.
-            overrides.append(known.sharding_of(x) if isinstance(x, _compat.Tracer) else None)
+        # State that is a parameter itself is placed as any other that follows it.
+        own = [
+            known.sharding_of(x) if isinstance(x, _compat.Tracer) else None for x in state.arrays
+        ]
+        found.append((state.holding(map(jax.typeof, state.arrays)), own))
 
     jax.make_jaxpr(init)(flat.arrays)
-    (state,) = types
+    ((types, overrides),) = found
+    on_host = [aval.memory_space == HOST for aval in types.arrays]
+    return structs(types, owners.shardings(types, flat), overrides, on_host).tree()
 
-    def struct(aval: Type, sharding: Sharding, override: Sharding | None) -> jax.ShapeDtypeStruct:
-        kind = HOST_KIND if aval.memory_space == HOST else DEVICE_KIND
+
+def structs(
+    types: Flat,
+    shardings: Sequence[Sharding],
+    overrides: Sequence[Sharding | None],
+    on_host: Sequence[bool],
+) -> Flat:
+    """Abstract arrays, each with its override or else its sharding, and in its memory."""
+
+    def struct(aval: Type, sharding: Sharding, override: Sharding | None, on_host: bool) -> object:
+        kind = HOST_KIND if on_host else DEVICE_KIND
         return _compat.typed_struct(aval, (override or sharding).with_memory_kind(kind))
 
-    return state.holding(map(struct, state.arrays, owners.shardings(state, flat), overrides)).tree()
+    return types.holding(map(struct, types.arrays, shardings, overrides, on_host))
 
 
-def place(tx: optax.GradientTransformation, state: PyTree, params: PyTree) -> PyTree:
-    """`state`, from NumPy, the device or another mesh, put where `tx.init(params)` puts it.
-
-    A leaf that is already there is returned as it is. The state of the same optimizer with
-    another `state_bits` is converted, also inside a chain, a mask or a partition.
-
-    Example:
-      >>> params, plain = jnp.ones((256, 256)), optax.adam(1e-3)
-      >>> state = offload_opt.place(offload_opt.offload(plain), plain.init(params), params)
-      >>> state[0].mu.sharding.memory_kind
-      'pinned_host'
-    """
-    checks.require_optimizer(tx, "place")
-    target = abstract_state(tx, params)
-    parts = conversion.parts_to_convert(state, target)
-    for path, (part, like) in parts.items():
-        if difference := conversion.difference(part, like):
-            raise ValueError(
-                f"This {label('state', path)} cannot be converted to the optimizer's, because "
-                f"{difference}. The two optimizers must differ in state_bits alone."
-            )
-    if parts:
-        capacity.require_room(Flat.of(target).arrays)
-        state = conversion.convert(state, target, params, put)
-    if conversion.has_other_blocks(state, target):
-        if not parts:  # Or the room was found above, and the converted parts now fill some of it.
-            capacity.require_room(Flat.of(target).arrays)
-        state = conversion.reblocked(state, target, put)
-    found, targets = Flat.of(state), Flat.of(target)
-    if difference := checks.first_difference(found, targets, "state", dtypes=True):
-        raise ValueError(
-            f"This is not the optimizer's state for these parameters: {difference}. "
-            "offload_opt.abstract_state(tx, params) shows what is expected."
-        )
-    by_path = dict(found.items())
-    leaves = [by_path[path] for path in targets.paths]
-    pairs = zip(leaves, targets.arrays, strict=True)
-    capacity.require_room(target for x, target in pairs if not _is_placed(x, target.sharding))
-    return targets.holding(map(put, leaves, targets.arrays)).tree()
-
-
-def _is_placed(x: object, sharding: Sharding) -> bool:
+def is_placed(x: object, sharding: Sharding) -> bool:
     return isinstance(x, jax.Array) and known.sharding_of(x) == sharding
 
 
@@ -101,7 +72,7 @@ def put(x: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
     sharding = target.sharding
     if isinstance(x, _compat.Tracer):
         return hints.move(x, HOST if sharding.memory_kind == HOST_KIND else DEVICE)
-    if _is_placed(x, sharding):
+    if is_placed(x, sharding):
         return _compat.retyped(x)
     is_key = jax.numpy.issubdtype(target.dtype, jax.dtypes.extended)
     if isinstance(x, jax.Array) and (is_key or not x.is_fully_addressable):
@@ -151,18 +122,36 @@ def to_device(tree: PyTree) -> PyTree:
       >>> offload_opt.to_device(state)[0].mu.sharding.memory_kind
       'device'
     """
+    nnx = sys.modules.get("flax.nnx")  # The core does not depend on Flax.
+    if nnx is None or not _compat.is_staging():
+        return jax.tree.map(_fetch, tree)
+    nodes, structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
-    def fetch(x: object) -> object:
-        x = _compat.retyped(x)
-        if not isinstance(x, jax.Array):
-            return x
-        if isinstance(x, _compat.Tracer):
-            return hints.move(x, DEVICE)
-        if not hints.is_on_host(x):
-            return x.copy()
-        return _transfer(x.sharding.with_memory_kind(DEVICE_KIND))(x)
+    def is_on_host(node: object) -> bool:
+        return any(map(known.is_on_host, jax.tree.leaves(node)))
 
-    return variables.fetched(fetch, tree)
+    if not any(isinstance(x, nnx.Param) and is_on_host(x) for x in nodes):
+        return jax.tree.map(_fetch, tree)
+    # A model stays one model. Tied variables stay tied, and those that a forward pass changes are
+    # the original's own, so that the changes are not lost with the copy.
+    copies = {}
+    for node in nodes:
+        if id(node) not in copies:
+            changes = isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
+            is_shared = changes and not is_on_host(node)
+            copies[id(node)] = node if is_shared else jax.tree.map(_fetch, node)
+    return structure.unflatten([copies[id(node)] for node in nodes])
+
+
+def _fetch(x: object) -> object:
+    x = _compat.retyped(x)
+    if not isinstance(x, jax.Array):
+        return x
+    if isinstance(x, _compat.Tracer):
+        return hints.move(x, DEVICE)
+    if not hints.is_on_host(x):
+        return x.copy()
+    return _transfer(x.sharding.with_memory_kind(DEVICE_KIND))(x)
 
 
 def to_host(tree: PyTree, *, min_size: int = 65_536) -> PyTree:
@@ -195,12 +184,7 @@ def to_host(tree: PyTree, *, min_size: int = 65_536) -> PyTree:
         return _compat.typed_struct(_compat.type_of(x), sharding)
 
     pairs = list(zip(flat.arrays, map(target, flat.arrays, large), strict=True))
-    real = (
-        new
-        for x, new in pairs
-        if not isinstance(x, jax.ShapeDtypeStruct) and not known.is_on_host(x)
-    )
-    capacity.require_room(real)
-    return flat.holding(
-        new if isinstance(x, jax.ShapeDtypeStruct) else put(x, new) for x, new in pairs
-    ).tree()
+    real = [(x, new) for x, new in pairs if not isinstance(x, jax.ShapeDtypeStruct)]
+    capacity.require_room(new for x, new in real if not known.is_on_host(x))
+    placed = (new if isinstance(x, jax.ShapeDtypeStruct) else put(x, new) for x, new in pairs)
+    return flat.holding(placed).tree()

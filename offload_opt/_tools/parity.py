@@ -14,7 +14,8 @@ from offload_opt._compat import Array
 from offload_opt._flat import PyTree
 from offload_opt._jit.jitted import Jitted
 from offload_opt._optimizer.transform import apply_any, offload
-from offload_opt._state.transfers import abstract_state, place, to_device, to_host
+from offload_opt._state.placing import place
+from offload_opt._state.transfers import abstract_state, to_device, to_host
 
 _LAYERS, _WIDTH, _HIDDEN = 4, 128, 1024
 """A layer's matrix is then large enough for two of the host's threads."""

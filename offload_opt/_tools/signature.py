@@ -30,9 +30,7 @@ class Leaf:
 
 def leaves(tree: PyTree, shardings: PyTree) -> list[Leaf]:
     def is_optax_state(node: object) -> bool:
-        return type(node).__module__.startswith(
-            ("optax.", "offload_opt._master", "offload_opt._compact")
-        )
+        return type(node).__module__.startswith(("optax.", "offload_opt._state.records"))
 
     by_path = {tuple(path): x for path, x in jax.tree.leaves_with_path(shardings)}
     found = []

@@ -12,7 +12,8 @@ import optax
 
 from offload_opt._flat import PyTree
 from offload_opt._jit.jitted import Jitted, jit
-from offload_opt._state.transfers import place, to_device
+from offload_opt._state.placing import place
+from offload_opt._state.transfers import to_device
 from offload_opt._trainer import batches, handover, models, picking, running
 from offload_opt._trainer.batches import Division
 from offload_opt._trainer.placement import Placement

@@ -13,7 +13,7 @@ import pytest
 import offload_opt
 from offload_opt import STRATEGIES
 from offload_opt._hardware.need import PREALLOCATE, PROCESS_BYTES
-from offload_opt._optimizer import init_parts
+from offload_opt._optimizer import initial
 from offload_opt._state import capacity
 from tests.softgpu import counters
 from tests.support import runtime
@@ -155,7 +155,7 @@ def test_init_stages_one_large_weight_at_a_time(in_new_process):
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_init_in_parts_gives_the_masters(monkeypatch, devices):
-    monkeypatch.setattr(init_parts, "SMALLEST_PART", 0)
+    monkeypatch.setattr(initial, "SMALLEST_PART", 0)
     start = runtime.random_weights(SMALL.parameters())
     state = optimizer("host").init(runtime.placed(start, devices))
     jax.tree.map(np.testing.assert_array_equal, state.master.weights, start)

@@ -8,7 +8,7 @@ import pytest
 
 import offload_opt
 from offload_opt._flat import Flat
-from offload_opt._optimizer import quotients
+from offload_opt._optimizer import moments
 from offload_opt._optimizer.staging import Traced
 
 # One row for each kind of gradient: the decades that a block spans, how often, and how steady.
@@ -101,7 +101,7 @@ def test_quotients_are_found_from_the_data(inner, expected):
     params = jnp.ones(8)
     step = Traced.of(inner.update, *map(Flat.of, (params, inner.init(params), params)))
     names = {value: path[-1].name for path, value in step.inputs[1].items()}
-    found = quotients.find(step.graph, names)
+    found = moments.quotients(step.graph, names)
     assert {(names[a], names[b]): x.power for (a, b), x in found.items()} == expected
 
 

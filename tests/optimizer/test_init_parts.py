@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import AxisType
 
 import offload_opt
-from offload_opt._optimizer import init_parts
+from offload_opt._optimizer import initial
 from offload_opt._state import capacity
 
 SHAPES = {"small": (8, 16), "stack": (4, 16, 32), "a": (32, 32), "b": (32, 32), "c": (16, 32)}
@@ -59,7 +59,7 @@ def init_as_on_a_gpu(monkeypatch):
     """Gives the state, and the bytes of weights that each of its programs read."""
 
     def init(tx, params):
-        read, only = [], init_parts.only
+        read, only = [], initial._only
 
         def noting(*args):
             part = only(*args)
@@ -69,8 +69,8 @@ def init_as_on_a_gpu(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(jax, "default_backend", lambda: "gpu")
             patch.setattr(capacity, "require_room", lambda *_, **__: None)
-            patch.setattr(init_parts, "SMALLEST_PART", 0)
-            patch.setattr(init_parts, "only", noting)
+            patch.setattr(initial, "SMALLEST_PART", 0)
+            patch.setattr(initial, "_only", noting)
             return tx.init(params), read
 
     return init
