@@ -17,6 +17,7 @@ from offload_opt._backends import hints
 from offload_opt._compat import Array
 from offload_opt._flat import Flat, Path, PyTree
 from offload_opt._jit.jitted import jit
+from offload_opt._optimizer.engine import Engine
 from offload_opt._optimizer.interrupts import uninterrupted
 from offload_opt._optimizer.transform import OffloadedTransformation, apply_any, engine_of
 from offload_opt._state import checks, known
@@ -37,9 +38,12 @@ class Halves:
     """Whether to honour `gradients="host"` between them."""
 
     @property
-    def _waits_on_host(self) -> bool:
-        is_ours = isinstance(self.tx, OffloadedTransformation)
-        return self.parks and is_ours and engine_of(self.tx).options.gradients == "host"  # pyright: ignore
+    def _parking_engine(self) -> Engine | None:
+        """That of `tx`, if the gradients wait on the host between the halves."""
+        if not (self.parks and isinstance(self.tx, OffloadedTransformation)):
+            return None
+        engine = engine_of(self.tx)
+        return engine if engine.options.gradients == "host" else None
 
     def _keywords(self, grads: PyTree, seen: tuple) -> Mapping[str, object]:
         return self.extra(seen[0], to_device(grads), *seen[1]) if self.extra else {}
@@ -60,19 +64,19 @@ class Halves:
                 "jax.value_and_grad(loss)."
             )
         value, grads = results[0], _sharded_like(results[1], params if given is None else given)
-        if not self._waits_on_host:
+        if not (engine := self._parking_engine):
             return grads, value
         keywords = self._keywords(grads, (value, batch))
-        return engine_of(self.tx).set_aside(grads, state, params, **keywords), value  # pyright: ignore
+        return engine.set_aside(grads, state, params, **keywords), value
 
     def update(
         self, params: PyTree, state: PyTree, pending: PyTree, seen: tuple
     ) -> tuple[PyTree, PyTree]:
         """`seen` is the value and the batch that went with `pending`, if `extra` needs them."""
-        if not self._waits_on_host:
+        if not (engine := self._parking_engine):
             return apply_any(self.tx, pending, state, params, **self._keywords(pending, seen))
         keywords = self._keywords(pending.grads, seen)
-        return engine_of(self.tx).apply_pending(pending, state, params, **keywords)  # pyright: ignore
+        return engine.apply_pending(pending, state, params, **keywords)
 
     def step(
         self, params: PyTree, state: PyTree, pending: PyTree, seen: tuple, batch: tuple

@@ -73,10 +73,10 @@ def restore(path: PathLike, target: PyTree) -> PyTree:
             "restore needs a target, because Orbax does not store memory kinds. Pass a pytree such "
             'as {"params": params, "opt_state": offload_opt.abstract_state(tx, params)}.'
         )
-    wanted = jax.tree.map(leaves.abstract, target)
+    folder, wanted = folders.locate(path), jax.tree.map(leaves.abstract, target)
     with _reporting(f"read {path}", _READ_ADVICE):
-        checksums.verify(folders.locate(path))
-        stored = ocp.metadata(folders.locate(path)).metadata
+        checksums.verify(folder)
+        stored = ocp.metadata(folder).metadata
     abstract = leaves.in_stored_blocks(stored, wanted)
     # Orbax lists nothing if a leaf was stored as a bool. It can still load that, or say why not.
     if jax.tree.leaves(stored) and (difference := leaves.difference(stored, abstract)):
@@ -86,7 +86,7 @@ def restore(path: PathLike, target: PyTree) -> PyTree:
         )
     _require_room([x for x in jax.tree.leaves(abstract) if isinstance(x, jax.ShapeDtypeStruct)])
     with _context(abstract), _reporting(f"read {path}", _READ_ADVICE):
-        loaded = ocp.load(folders.locate(path), abstract)
+        loaded = ocp.load(folder, abstract)
         return jax.tree.map(leaves.restored, target, placing.recoded(loaded, wanted))
 
 
@@ -266,10 +266,8 @@ def _reporting(action: str, advice: str) -> Iterator[None]:
 
 def _context(tree: PyTree, throttle: bool = True) -> PyTree:
     """Keeps the buffers in flight to a small part of the tree, and no less than one shard."""
-    sizes = [
-        capacity.shard_bytes(x) if hasattr(x, "sharding") else x.nbytes
-        for x in Flat.of(tree, ()).arrays
-    ]
+    arrays = Flat.of(tree, ()).arrays
+    sizes = [capacity.shard_bytes(x) if hasattr(x, "sharding") else x.nbytes for x in arrays]
     limit = max([sum(sizes) // 32, *sizes, 2**20]) + 1
     context = ocp.Context()
     context.array.saving.use_compression = False  # Moments are as good as random.

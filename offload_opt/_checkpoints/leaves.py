@@ -30,6 +30,11 @@ def _stored_name(path: Path) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
+def _by_name(tree: PyTree) -> dict[str, Any]:
+    """Orbax stores every container as a dict or a list, so only a leaf's name stays the same."""
+    return {_stored_name(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
 def _storable(path: Path, x: object) -> object:
     name = label("tree", path)
     if isinstance(x, _compat.Tracer):
@@ -79,11 +84,12 @@ def restored(target: object, x: Any) -> object:
 
 def in_stored_blocks(stored: PyTree, target: PyTree) -> PyTree:
     """The abstract `target`, with 8-bit moments in the blocks of the mesh that saved them."""
-    found: dict[str, Any] = {_stored_name(at): x for at, x in jax.tree.leaves_with_path(stored)}
+    found = _by_name(stored)
 
     def adapt(path: Path, x: Any) -> object:
         name, like = _stored_name(path), x.codes if is_coded(x) else x
         if is_coded(x) and name in found and np.shape(found[name]) == like.shape:
+            # It was not coded there.
             return like.update(dtype=found[name].dtype)
         codes, scales = (found.get(f"{name}.{field}") for field in Coded._fields)
         if codes is None or scales is None or not isinstance(like, jax.ShapeDtypeStruct):
@@ -100,11 +106,8 @@ def in_stored_blocks(stored: PyTree, target: PyTree) -> PyTree:
 
 
 def difference(stored: PyTree, target: PyTree) -> str | None:
-    """Orbax stores every container as a dict or a list, so leaves are compared by name."""
-    found, wanted = (
-        {_stored_name(path): x for path, x in jax.tree.leaves_with_path(tree)}
-        for tree in (stored, target)
-    )
+    """The first leaf at which a checkpoint's metadata and a target differ."""
+    found, wanted = _by_name(stored), _by_name(target)
     for name, x in wanted.items():
         if name not in found:
             return f"it has no {name}"

@@ -129,17 +129,17 @@ def with_masters(
         old = state.master.weights
         each(_warn_if_widened, old, params)
         # Parameters that something else has changed win over their masters.
-        weights = some = watched(old)
-        if jax.tree.leaves(some):
+        stored = current = watched(old)
+        if jax.tree.leaves(stored):
             unchanged = is_cache_current(
-                stored=state.master.fingerprint, current=_fingerprint(some, params)
+                stored=state.master.fingerprint, current=_fingerprint(stored, params)
             )
-            weights = lax.cond(unchanged, lambda: some, lambda: each(_reload, some, params))
+            current = lax.cond(unchanged, lambda: stored, lambda: each(_reload, stored, params))
         weights = each(
-            lambda w, new, p: _reload(w, p) if new is None else new, old, weights, params
+            lambda w, new, p: _reload(w, p) if new is None else new, old, current, params
         )
         updates, inner_state, weights = advance(inner, grads, state.inner, weights, params, extra)
-        with jax.named_scope(exact.SCOPE):
+        with jax.named_scope(exact.SCOPE):  # The parameters as the next step should find them.
             applied = each(
                 lambda w, p, u: p if w is None or u is None else add_update(p, u),
                 weights,

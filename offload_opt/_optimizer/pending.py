@@ -54,7 +54,8 @@ def resumed(update: Update, on_host: set[Value]) -> Update:
     graph = branches.hoist_reductions(update)
     made = _reductions(graph, update)
     inputs = [*graph.inputs, *(node.outputs[0] for node in made)]
-    rest = Graph(inputs, [node for node in graph.nodes if node not in set(made)], graph.outputs)
+    done = set(made)
+    rest = Graph(inputs, [node for node in graph.nodes if node not in done], graph.outputs)
     state = set(update.state) | on_host
     return dataclasses.replace(
         update,
@@ -70,5 +71,6 @@ def _reductions(graph: Graph, update: Update) -> list[Node]:
     for node in graph.nodes:
         if all(value.literal or value in known for value in node.inputs) and not node.eqn.effects:
             known.update(node.outputs)
-            found += [node] * rules.is_total(node)
+            if rules.is_total(node):
+                found.append(node)
     return found

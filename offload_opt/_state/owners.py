@@ -22,8 +22,8 @@ def find(state: Flat, params: Flat, *, guess: bool = False) -> list[int | None]:
     """
     by_path = {path: position for position, path in enumerate(params.paths)}
     by_shape: dict[tuple[int, ...], int] = {}
-    if guess:
-        by_shape = {np.shape(x): i for i, x in reversed(list(enumerate(params.arrays)))}
+    for position, x in enumerate(params.arrays if guess else ()):
+        by_shape.setdefault(np.shape(x), position)
 
     def owner(path: Path, leaf: Array) -> int | None:
         for end in range(len(path), -1, -1):

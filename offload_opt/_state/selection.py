@@ -24,11 +24,12 @@ def choose(
     options: Options, state: Flat, params: Flat, shardings: Sequence[Sharding | None] | None = None
 ) -> list[bool]:
     """A flag for each leaf of a state of types. A leaf that is on the host stays there."""
-    wanted = _selected(options.select, state, params)
-    flags = [
-        can_offload(aval) and (aval.memory_space == HOST or (aval.size >= options.min_size and ok))
-        for aval, ok in zip(state.arrays, wanted, strict=True)
-    ]
+    flags = []
+    for aval, is_selected in zip(
+        state.arrays, _selected(options.select, state, params), strict=True
+    ):
+        is_wanted = is_selected and aval.size >= options.min_size
+        flags.append(can_offload(aval) and (is_wanted or aval.memory_space == HOST))
     if options.device_budget is None:
         return flags
     sizes = list(map(_bytes_a_device, state.arrays, shardings or [None] * len(flags)))
@@ -38,6 +39,7 @@ def choose(
     for index, owner in enumerate(owners.find(state, params)):
         if flags[index] and state.arrays[index].memory_space != HOST:
             families.setdefault(("leaf", index) if owner is None else owner, []).append(index)
+    # The largest that fits comes back to the device first: whole families, and then single leaves.
     singles = [[index] for family in families.values() for index in family]
     for groups in (list(families.values()), singles):
         for group in sorted(groups, key=lambda g: -sum(sizes[index] for index in g)):
