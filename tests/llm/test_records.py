@@ -205,8 +205,9 @@ def test_a_bad_record_names_its_line_and_field(tmp_path, record, message):
         ("a.json", (ARRAY * 2).encode(), "not one JSON array .Extra data"),
         ("a.txt", ("# my data\n" + LINES).encode(), "line 1 is not JSON"),
         ("a.parquet", b"text", "as Parquet"),
+        ("a.csv", b"text\nfilled up\0\0\n", "has a NUL character"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_file_is_named(tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr(files, "LONGEST_RECORD", 2**16)

@@ -52,11 +52,11 @@ class Chat:
         if passage := self._as_rendered(conversation):
             return [passage]
         self._check_options(conversation.options)
-        conversation = self._tidied(conversation)
+        messages = [self._without_own_ends(message) for message in conversation.messages]
+        conversation = conversation._replace(messages=tuple(map(self._without_unread, messages)))
         marker = outline.Marker(self._tags)
         found: Layout = self._layout(marker.outline(conversation))
-        messages, tools, options = conversation
-        real = self.template.with_options(options).render(messages, tools, found.spelling)
+        real = self.template.for_record(conversation, found.spelling).render(conversation.messages)
         if outline.filled(found.whole, marker.texts) != real:
             self._check_texts(found, marker.texts, real)
         for note in found.notes:
@@ -109,18 +109,15 @@ class Chat:
 
     def _first_layout_that_works(self, marked: outline.Outline) -> Layout:
         has_calls = any(message.calls for message in marked.conversation.messages)
-        template, errors = self.template.with_options(marked.conversation.options), []
+        errors = []
         for spelling in SPELLINGS if has_calls else SPELLINGS[:1]:
+            template = self.template.for_record(marked.conversation, spelling)
             try:
-                return layout.lay_out(template, self.closing, marked, spelling)
+                return layout.lay_out(template, self.closing, marked)
             except ValueError as error:
                 errors.append(error)
         # A spelling that the template took says more than one that it did not.
         raise min(errors, key=lambda error: isinstance(error, Refusal))
-
-    def _tidied(self, conversation: Conversation) -> Conversation:
-        messages = tuple(map(self._without_own_ends, conversation.messages))
-        return conversation._replace(messages=tuple(map(self._without_unread, messages)))
 
     def _without_own_ends(self, message: Message) -> Message:
         """The template adds the start and the end, which would then stand twice."""

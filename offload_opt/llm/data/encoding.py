@@ -75,13 +75,12 @@ class Encoded(NamedTuple):
     """Each one's first token is not learned. A record that is too long has none."""
     text: str = ""
     """The start of a record that is too long."""
-    overlaps: bool = False
-    """Whether they are one text, to which each one's first token adds nothing."""
     length: int = 0
     """The shortest `seq_len` that takes it whole."""
     tokens: int = 0
     """How many it has, even if it is left out for its length."""
     may_split: bool = False
+    """Whether they are pieces of one text, to which each one's first token adds nothing."""
     is_preference: bool = False
     """Whether they are a chosen and a rejected answer, which must share a row."""
 
@@ -265,7 +264,7 @@ class Encoder:
         self.notes.add("A long text is split into several rows", record.where)
         starts = range(0, len(tokens[0]) - 1, seq_len)
         pieces = [self._begun(tokens[0][at : at + seq_len + 1]) for at in starts]
-        return found._replace(examples=pieces, overlaps=True)
+        return found._replace(examples=pieces)
 
     def _tokens(self, passage: Passage, tokenized: Tokenized, where: str) -> np.ndarray:
         """A token is learned if any of its characters is."""

@@ -107,7 +107,7 @@ class Examples:
                     records += 1
                     lengths.add(record)
                     if record.examples and not first:
-                        shown = record.examples[:1] if record.overlaps else record.examples
+                        shown = record.examples[:1] if record.may_split else record.examples
                         first = showing.as_json(encoder, record._replace(examples=shown))
                     for number, example in enumerate(record.examples):
                         file.write(example.tobytes())

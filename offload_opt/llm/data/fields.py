@@ -20,7 +20,8 @@ class Fields:
     def first_of(self, *keys: str) -> str:
         """The first key that is filled in, or else that is there, or else the first."""
         present = [key for key in keys if key in self.left]
-        return next(filter(self.left.get, present), [*present, *keys][0])
+        filled = [key for key in present if self.left[key]]
+        return (filled or present or keys)[0]
 
     def take(self, key: str) -> Json:
         return self.left.pop(key, None)

@@ -59,39 +59,25 @@ def open_text(path: pathlib.Path) -> Iterator[TextIO]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {one_line(error)}") from None
     except UnicodeError:
-        raise _not_text(path) from None
+        raise InputError(
+            f"{path} is not UTF-8, or UTF-16 with a byte order mark. Save it as UTF-8. The name of "
+            "a gzip file must end in .gz, and that of a Parquet file in .parquet."
+        ) from None
 
 
-def _not_text(path: pathlib.Path) -> InputError:
-    return InputError(
-        f"{path} is not UTF-8, or UTF-16 with a byte order mark. Save it as UTF-8. The name of a "
-        "gzip file must end in .gz, and that of a Parquet file in .parquet."
-    )
+def _without_nul(text: str, path: pathlib.Path) -> str:
+    """Many binary files decode as UTF-8, and only that character gives them away."""
+    if "\0" in text:
+        raise InputError(
+            f"{path} is not UTF-8 text: it has a NUL character. If the rest is text, remove that. "
+            "The name of a Parquet file must end in .parquet."
+        )
+    return text
 
 
 def _start(path: pathlib.Path, length: int = _CHUNK) -> str:
     with open_text(path) as file:
-        start = file.read(length)
-    if "\0" in start:
-        raise _not_text(path)
-    return start
-
-
-def json_keys(path: pathlib.Path) -> set[str]:
-    """Those of the JSON that a file begins with, or that most of its first lines are."""
-    start = _start(path)
-    by_line = [_keys(line) for line in start.split("\n")[:_FIRST_LINES] if line.strip()]
-    is_mostly_json = 2 * sum(map(bool, by_line)) > len(by_line)
-    return _keys(start).union(*by_line) if is_mostly_json else _keys(start)
-
-
-def _keys(text: str) -> set[str]:
-    keys = set[str]()
-    with contextlib.suppress(ijson.JSONError, ValueError):  # It may be cut short, or be prose.
-        for event, value in _STREAMING.basic_parse(text.encode(errors="replace")):
-            if event == "map_key":
-                keys.add(value)
-    return keys
+        return _without_nul(file.read(length), path)
 
 
 def has_records(path: pathlib.Path, fields: Collection[str]) -> bool:
@@ -109,6 +95,26 @@ def _is_json(path: pathlib.Path, fields: Collection[str]) -> bool:
     return not set(map(tables.folded, fields)).isdisjoint(map(tables.folded, json_keys(path)))
 
 
+def json_keys(path: pathlib.Path) -> set[str]:
+    """Those of the JSON that a file begins with, or that most of its first lines are.
+
+    Records below a comment must not pass for prose, nor prose that quotes one for records.
+    """
+    start = _start(path)
+    by_line = [_keys(line) for line in start.split("\n")[:_FIRST_LINES] if line.strip()]
+    is_mostly_json = 2 * sum(map(bool, by_line)) > len(by_line)
+    return _keys(start).union(*by_line) if is_mostly_json else _keys(start)
+
+
+def _keys(text: str) -> set[str]:
+    keys = set[str]()
+    with contextlib.suppress(ijson.JSONError, ValueError):  # It may be cut short, or be prose.
+        for event, value in _STREAMING.basic_parse(text.encode(errors="replace")):
+            if event == "map_key":
+                keys.add(value)
+    return keys
+
+
 def records(
     path: pathlib.Path, fields: Collection[str] = ("text",)
 ) -> Generator[Placed, None, None]:
@@ -120,8 +126,7 @@ def records(
     with open_text(path) as file:
         if not _is_json(path, fields):
             csv.field_size_limit(LONGEST_RECORD)
-            for where, row in tables.rows(file, path, start, fields):
-                yield where, {**row}
+            yield from tables.rows(file, path, start, fields)
         elif start.lstrip().startswith("["):
             yield from _array(file, path)
         else:
@@ -146,18 +151,12 @@ def _lines_of_json(file: TextIO, path: pathlib.Path) -> Iterator[Placed]:
 
 def _array(file: TextIO, path: pathlib.Path) -> Iterator[Placed]:
     """One that is longer than a record may be is streamed. Only `json` reads Python's NaN."""
-    number, chunks = 0, iter(lambda: file.read(_CHUNK).encode(errors="replace"), b"")
-    # ijson lets go of what it has read only where a piece ends outside a string.
-    pieces = (piece for chunk in chunks for piece in chunk.partition(b"}") if piece)
+    number, is_short = 0, len(_start(path, LONGEST_RECORD + 1)) <= LONGEST_RECORD
     try:
-        if len(_start(path, LONGEST_RECORD + 1)) <= LONGEST_RECORD:
-            items = json.load(file)
-        else:
-            items = _STREAMING.items(ijson.from_iter(pieces), "item", use_float=True)
-        for number, record in enumerate(items, 1):
+        for number, record in enumerate(json.load(file) if is_short else _streamed(file), 1):
             yield f"{path}, record {number}", record
     except UnicodeError:
-        raise _not_text(path) from None
+        raise  # It is a ValueError too, and `open_text` has the advice for it.
     except (ijson.JSONError, RecursionError, ValueError) as error:
         where = f"{path}, after record {number}," if number else path
         raise InputError(
@@ -165,6 +164,13 @@ def _array(file: TextIO, path: pathlib.Path) -> Iterator[Placed]:
             f"each line. NaN is read only there, and in arrays of up to {LONGEST_RECORD:,} "
             "characters."
         ) from None
+
+
+def _streamed(file: TextIO) -> Iterator[Json]:
+    chunks = iter(lambda: file.read(_CHUNK).encode(errors="replace"), b"")
+    # ijson lets go of what it has read only where a piece ends outside a string.
+    pieces = (piece for chunk in chunks for piece in chunk.partition(b"}") if piece)
+    return _STREAMING.items(ijson.from_iter(pieces), "item", use_float=True)
 
 
 def _parquet(path: pathlib.Path) -> Iterator[Placed]:
@@ -195,9 +201,7 @@ def lines(path: pathlib.Path) -> Iterator[str]:
     """Of plain text. Blank lines at either end are dropped, and a run of them counts as one."""
     gap, has_started, is_mid_line = "", False, False
     with open_text(path) as file:
-        while line := file.readline(_CHUNK):
-            if "\0" in line:
-                raise _not_text(path)
+        while line := _without_nul(file.readline(_CHUNK), path):
             if line.isspace() and not is_mid_line:
                 gap = "\n" * has_started
                 continue

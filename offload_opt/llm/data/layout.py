@@ -34,14 +34,15 @@ class Layout(NamedTuple):
     spelling: Spelling
 
 
-def lay_out(template: Template, closing: str, outline: Outline, spelling: Spelling) -> Layout:
-    messages, tools, _ = outline.conversation
-    whole = template.render(messages, tools, spelling)
+def lay_out(template: Template, closing: str, outline: Outline) -> Layout:
+    """`closing` is the token that ends an answer."""
+    messages = outline.conversation.messages
+    whole = template.render(messages)
     left = [
-        _Answer(template, closing, outline, spelling, at)
-        for at, message in enumerate(messages)
-        if message.is_learned
+        _Answer(template, closing, outline, at) for at, x in enumerate(messages) if x.is_learned
     ]
+    # The whole conversation takes all the answers that it can. Then the latest of those that are
+    # left gets a text of its own, which may serve for earlier ones too.
     found: list[tuple[list[Span], str]] = []
     text = whole
     while True:
@@ -55,9 +56,9 @@ def lay_out(template: Template, closing: str, outline: Outline, spelling: Spelli
     notes = _left_out(outline, "".join(text for _, text in found))
     if len(passages) > 1:
         notes.append("The chat template shows answers in different ways, so they take several rows")
-    if spelling.short_ids:
+    if template.spelling.short_ids:
         notes.append("The ids of tool calls become ones that the chat template accepts")
-    return Layout(whole, passages, notes, spelling)
+    return Layout(whole, passages, notes, template.spelling)
 
 
 def _cut(text: str, spans: list[Span]) -> list[str]:
@@ -136,22 +137,23 @@ def _after(prompt: str, text: str) -> int | None:
 class _Answer:
     """The message at one place of an outline."""
 
-    def __init__(
-        self, template: Template, closing: str, outline: Outline, spelling: Spelling, at: int
-    ) -> None:
-        messages, tools, _ = outline.conversation
-        self._message, self._parts, self._closing = messages[at], outline.parts, closing
-        earlier = messages[:at], tools, spelling
-        self._as_last = template.render(messages[: at + 1], tools, spelling)
-        opened = template.render(*earlier, opens=True) if at else ""
+    def __init__(self, template: Template, closing: str, outline: Outline, at: int) -> None:
+        messages = outline.conversation.messages
+        earlier, self._message = messages[:at], messages[at]
+        self._parts, self._closing = outline.parts, closing
+        self._as_last = template.render([*earlier, self._message])
+        """The conversation, if it ended with this answer."""
+        opened = template.render(earlier, opens=True) if earlier else ""
         self._prompt = self._header = _before_thinking(opened)
+        """What is learned begins after the header."""
         self._plain_header = self._prompt
         """All that the template writes before a last answer that is only text."""
         with contextlib.suppress(ValueError):
-            self._plain_header = template.header(*earlier)
-        if not at or opened == template.render(*earlier):  # It has no generation prompt.
+            self._plain_header = template.header(earlier)
+        if not earlier or opened == template.render(earlier):  # It has no generation prompt.
             self._header = _before_thinking(self._plain_header)
 
+        # The numbers of its own marks, of those that it must show, and of those that it rests on.
         self._own = {number for number, part in enumerate(self._parts) if part.message == at}
         self._written = {number for number in self._own if self._parts[number].is_learned}
         self._read = _numbers(self._prompt) | (_numbers(self._as_last) - self._own)

@@ -62,6 +62,7 @@ def renamed(value: Json, columns: Mapping[str, str], field: str | None) -> Json:
         theirs = {ours: spelled[folded(x)] for ours, x in columns.items() if folded(x) in spelled}
         others = {key: x for key, x in value.items() if key not in theirs.values()}
         value = others | {ours: value[key] for ours, key in theirs.items()}
+    # Files of questions and answers capitalize as they please. Other formats keep their case.
     if value.keys() & {*CHAT_FIELDS, field or "text"} <= {"question"}:
         return {key if key == field else key.lower(): x for key, x in value.items()}
     return value
@@ -125,8 +126,10 @@ def is_shown(value: Json, messages: Sequence[Message]) -> bool:
 
 
 def _in_its_format(fields: Fields, field: str | None) -> Record:
+    """Files often have the fields of several formats, so the order of these tests matters."""
     keys, text = fields.left, field or "text"
     turns = fields.first_of(*TURNS)
+    # Beside a text, a `conversation` that is no list is only an id or a title.
     is_list = isinstance(keys.get(turns), list) or turns == "messages"
     if keys.get(turns) and (is_list or (text not in keys and turns != field)):
         return _conversation(fields, read_messages(fields, turns))
@@ -148,6 +151,7 @@ def _in_its_format(fields: Fields, field: str | None) -> Record:
     if "completion" in keys or ("prompt" in keys and text not in keys):
         answer = fields.first_of("completion", "response", "answer")
         return _exchange(fields, Pair(fields.text("prompt"), fields.text(answer)))
+    # Alpaca's own file also has each record as a `text`, in a prompt that is not the model's.
     answer = fields.first_of("output", "response")
     if "instruction" in keys and field not in keys and (answer in keys or text not in keys):
         return _instruction(fields, "instruction", answer)

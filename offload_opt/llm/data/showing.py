@@ -15,7 +15,7 @@ def as_json(encoder: Encoder, record: Encoded) -> str:
         text, chosen = _text(encoder, examples[0]), _learned(encoder, examples[0])
         rejected = _learned(encoder, examples[1])
         return json.dumps({"text": text, "learned": chosen, "rejected": rejected})
-    if record.overlaps:
+    if record.may_split:
         examples = [np.concatenate([examples[0], *(example[1:] for example in examples[1:])])]
     text = "".join(_text(encoder, tokens) for tokens in examples)
     learned = "".join(_learned(encoder, tokens) for tokens in examples)

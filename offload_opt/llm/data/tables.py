@@ -6,7 +6,7 @@ import itertools
 import pathlib
 import re
 from collections.abc import Collection, Iterator
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from offload_opt.llm.console import InputError
 
@@ -52,7 +52,7 @@ def folded(name: str) -> str:
 
 def rows(
     file: TextIO, path: pathlib.Path, start: str, fields: Collection[str]
-) -> Iterator[tuple[str, dict[str, str | None]]]:
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row by its columns' names, after its place for messages. An empty cell is None."""
     if not start.strip():
         return

@@ -1,15 +1,17 @@
 """Hands a conversation to a model's chat template, in the form that the template takes."""
 
-import copy
+import dataclasses
+import functools
 import hashlib
 import inspect
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from offload_opt.llm.console import one_line
 from offload_opt.llm.data.files import Json
 from offload_opt.llm.data.messages import REASONING_FIELDS, Call, Message
+from offload_opt.llm.data.records import Conversation
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -33,61 +35,58 @@ class Spelling(NamedTuple):
 SPELLINGS = (Spelling(), Spelling(arguments_as_text=True), Spelling(short_ids=True))
 
 
+@dataclasses.dataclass(frozen=True)
 class Template:
-    def __init__(self, tokenizer: "TokenizersBackend") -> None:
-        self._tokenizer, given = tokenizer, tokenizer.chat_template
-        self.source: str = "".join(given.values()) if isinstance(given, dict) else given or ""
-        self._options: dict[str, Any] = {}
+    """A tokenizer's, with all that it is given besides a conversation's messages."""
 
-    def with_options(self, options: str) -> Self:
-        """A copy that is given these variables, as a server gives it `chat_template_kwargs`."""
-        if not options:
-            return self
-        changed = copy.copy(self)
-        changed._options = json.loads(options)
-        own = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys()
-        if taken := changed._options.keys() & (own - {"documents"}):
-            raise ValueError(f"'chat_template_kwargs' cannot set {min(taken)!r}. Remove it.")
-        return changed
+    tokenizer: "TokenizersBackend"
+    tools: str = ""
+    options: str = ""
+    spelling: Spelling = SPELLINGS[0]
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        tools: str = "",
-        spelling: Spelling = SPELLINGS[0],
-        *,
-        opens: bool = False,
-    ) -> str:
+    @functools.cached_property
+    def source(self) -> str:
+        given = self.tokenizer.chat_template
+        return "".join(given.values()) if isinstance(given, dict) else given or ""
+
+    def for_record(self, conversation: Conversation, spelling: Spelling) -> Self:
+        """With its tools, and with its variables, as a server passes on `chat_template_kwargs`."""
+        _, tools, options = conversation
+        if options:
+            own = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys()
+            if taken := json.loads(options).keys() & (own - {"documents"}):
+                raise ValueError(f"'chat_template_kwargs' cannot set {min(taken)!r}. Remove it.")
+        return dataclasses.replace(self, tools=tools, options=options, spelling=spelling)
+
+    def render(self, messages: Sequence[Message], *, opens: bool = False) -> str:
         """With `opens`, it goes on to open an answer, as it does for a model that is to write."""
         if not self.source:
             raise ValueError(
                 "the model has no chat template. Use its Instruct version, or --chat-template."
             )
-        given = _with_short_ids(messages) if spelling.short_ids else messages
+        given = _with_short_ids(messages) if self.spelling.short_ids else messages
         try:
-            text = self._tokenizer.apply_chat_template(
-                [_as_json(message, spelling) for message in given],  # pyright: ignore[reportArgumentType]
-                tools=json.loads(tools) if tools else None,
+            text = self.tokenizer.apply_chat_template(
+                [_as_json(message, self.spelling) for message in given],  # pyright: ignore[reportArgumentType]
+                tools=json.loads(self.tools) if self.tools else None,
                 tokenize=False,
                 add_generation_prompt=opens,
-                **self._options,
+                **json.loads(self.options or "{}"),
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise Refusal(f"the chat template refuses it: {one_line(error)}") from None
         return str(text)
 
-    def header(
-        self, messages: Sequence[Message], tools: str = "", spelling: Spelling = SPELLINGS[0]
-    ) -> str:
+    def header(self, messages: Sequence[Message]) -> str:
         """All that it writes before the text of an answer to these."""
-        answered = self.render([*messages, Message("assistant", _STAND_IN)], tools, spelling)
+        answered = self.render([*messages, Message("assistant", _STAND_IN)])
         return answered.partition(_STAND_IN)[0]
 
     def closing(self) -> str:
         """The token that ends an answer, if there is one. The model must learn it, to stop."""
         turns = [Message("user", "a"), Message("assistant", _STAND_IN)]
         tail = self.render(turns).partition(_STAND_IN)[2]
-        found = (token for token in self._tokenizer.get_added_vocab() if token in tail)
+        found = (token for token in self.tokenizer.get_added_vocab() if token in tail)
         return min(filter(str.strip, found), key=tail.index, default="")
 
 
