@@ -183,8 +183,8 @@ def test_backward_order_comes_from_the_program_not_the_keys(wrap):
 
     def probe(params):
         grads = jax.tree.map(lambda g: 0.5 * g, jax.grad(wrap(loss))(params))
-        found = readiness.of(*readiness.history(list(grads.values()))[:2])
-        depths = dict(zip(grads, (r.depth for r in found), strict=True))
+        values, nodes, _ = readiness.history(list(grads.values()))
+        depths = dict(zip(grads, map(readiness.depths(nodes).get, values), strict=True))
         assert sorted(depths, key=depths.get) == ["a", "c", "b"]
 
     jax.make_jaxpr(probe)({name: jnp.ones((128, 128)) for name in "abc"})

@@ -3,7 +3,8 @@
 import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from offload_opt._compiler.ir.graph import Node, Value, makers
+from offload_opt._compiler.ir import Node, Value
+from offload_opt._compiler.ir.graph import makers
 
 
 def to_overwrite(

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from itertools import compress
 
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value
-from offload_opt._compiler.ir.update import Ports
+from offload_opt._compiler.ir import Graph, Node, Ports, Value
 from offload_opt._compiler.tracing import control_flow, link
 
 

@@ -4,7 +4,8 @@ from collections.abc import Container
 
 from offload_opt._compat import DEVICE
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value, read_by
+from offload_opt._compiler.ir import Graph, Node, Value
+from offload_opt._compiler.ir.graph import read_by
 
 
 def fetched_by(node: Node, stored: Container[Value]) -> dict[Value, Value]:

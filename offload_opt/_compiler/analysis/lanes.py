@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterable, Mapping
 from scipy.cluster.hierarchy import DisjointSet
 
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value
+from offload_opt._compiler.ir import Graph, Node, Value
 
 _Slot = tuple[int, int]
 """A phase and a lane."""

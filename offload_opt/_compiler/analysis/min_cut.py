@@ -10,8 +10,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
-from offload_opt._compiler.ir.graph import Graph, Node, Value
-from offload_opt._compiler.ir.update import Ports
+from offload_opt._compiler.ir import Graph, Node, Ports, Value
 
 _HOST_SIDE, _DEVICE_SIDE = 0, 1
 _UNCUTTABLE = 2**24

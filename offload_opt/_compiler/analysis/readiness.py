@@ -1,6 +1,5 @@
 """Reads the order of a backward pass off the graph that computes an update's inputs."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -8,41 +7,55 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from offload_opt import _compat
 from offload_opt._compat import Array
-from offload_opt._compiler.ir.graph import Node, Value, makers
+from offload_opt._compiler.ir import Graph, Node, Ports, Update, Value
+from offload_opt._compiler.ir.graph import makers
 from offload_opt._compiler.tracing.trace import sharded_as_p
 
 _LOOK_BACK = 8
 """How many nodes may lie between a gradient and its precursor."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Readiness:
-    """When one array will exist."""
+def ranked(
+    update: Update, operands: Sequence[Value], nodes: Sequence[Node]
+) -> tuple[Update, list[Value]]:
+    """Tells `update` when `nodes` will make its `operands`. It takes the returned values too."""
+    depth, maker = depths(nodes), makers(nodes)
+    ready, precursors, extra = {}, {}, dict[Value, Value]()
+    for value, operand in zip(update.graph.inputs, operands, strict=True):
+        ready[value] = depth.get(operand, 0)
+        if found := _precursor(operand, maker, depth):
+            precursors[value] = extra.setdefault(found, found.twin())
+    return update.with_inputs(list(extra.values()), ready=ready, precursors=precursors), list(extra)
 
-    depth: int
-    """The longest chain of nodes behind it; 0 if it is not being computed in this step.
 
-    A backward pass is one long chain with a gradient hanging off each link, so depth is the
-    order in which gradients appear, whatever the leaves are called.
+def unranked(update: Update) -> Update:
+    graph, ports = update.graph, update.ports
+    count = len(graph.inputs) - len(set(update.precursors.values()))
+    graph = Graph(graph.inputs[:count], graph.nodes, graph.outputs)
+    ports = Ports(ports.inputs[:count], ports.outputs)
+    return update.with_graph(graph, ports=ports, ready={}, precursors={})
+
+
+def depths(nodes: Sequence[Node]) -> dict[Value, int]:
+    """For each value that `nodes` make, the longest chain of nodes behind it.
+
+    A backward pass is one long chain with a gradient hanging off each link, so depth is the order
+    in which gradients appear, whatever the leaves are called.
     """
-    precursor: Value | None = None
-    """The last thing it waits for: for a weight's gradient, the cotangent of its layer."""
-
-
-def of(values: Sequence[Value], nodes: Sequence[Node]) -> list[Readiness]:
-    """When each of `values` will exist, if `nodes` compute them."""
     depth: dict[Value, int] = {}
     for node in nodes:
         start = max((depth.get(value, 0) for value in node.inputs), default=0)
         lengths = _chain_lengths(node.eqn, len(node.outputs))  # A pass may have changed how many.
         for value, length in zip(node.outputs, lengths, strict=True):
             depth[value] = start + length
-    maker = makers(nodes)
-    return [Readiness(depth.get(value, 0), _precursor(value, maker, depth)) for value in values]
+    return depth
 
 
 def _precursor(value: Value, maker: dict[Value, Node], depth: dict[Value, int]) -> Value | None:
-    """Looks back through casts, transposes and sums to an operand of another size."""
+    """The last thing that `value` waits for: for a weight's gradient, the cotangent of its layer.
+
+    It looks back through casts, transposes and sums to an operand of another size.
+    """
     for _ in range(_LOOK_BACK):
         node = maker.get(value)
         if node is None or len(node.outputs) > 1:

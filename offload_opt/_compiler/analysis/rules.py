@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from offload_opt._compiler.ir.graph import Node, Value
+from offload_opt._compiler.ir import Node, Value
 from offload_opt._compiler.tracing.rowwise import rowwise_p
 
 

@@ -11,8 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from scipy.cluster.hierarchy import DisjointSet
 
 from offload_opt._compat import Type
-from offload_opt._compiler.ir.graph import Node, Value
-from offload_opt._compiler.ir.update import Shard
+from offload_opt._compiler.ir import Node, Shard, Value
 from offload_opt._compiler.tracing import control_flow
 
 

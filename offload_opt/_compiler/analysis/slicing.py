@@ -14,8 +14,7 @@ from jax import lax
 from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, Array, Shape, Type
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Node, Value
-from offload_opt._compiler.ir.update import Slab
+from offload_opt._compiler.ir import Node, Slab, Value
 from offload_opt._compiler.tracing import replay
 
 Axis = int | None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from offload_opt._compiler.ir.graph import Graph, Node, Value
+from offload_opt._compiler.ir import Graph, Node, Value
 from offload_opt._compiler.tracing import control_flow
 
 

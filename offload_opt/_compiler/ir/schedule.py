@@ -45,7 +45,7 @@ class Region:
 
 @dataclasses.dataclass(frozen=True)
 class Control:
-    """Control flow on the device, with schedules as bodies. With none, it parks a gradient."""
+    """Control flow on the device, with schedules as bodies."""
 
     node: Node
     ports: Ports
@@ -70,7 +70,7 @@ class Pieces:
     axis: int
     """The axis of `view` that counts pieces."""
     nodes: list[Node]
-    hosted: list[Work] | None = None
+    hosted: Sequence[Node | Region] | None = None
     """The same work around one region. If None, the slices are streamed through the device."""
     tiled: bool = False
     """Whether that region sees its arrays as tiles."""
@@ -103,17 +103,7 @@ class Loop:
         return "\n".join([f"{self.count} turns", *indented(self.turn)])
 
 
-@dataclasses.dataclass(frozen=True)
-class Send:
-    """Sends a device value to host memory."""
-
-    value: Value
-
-    def __str__(self) -> str:
-        return "send"
-
-
-Work = Node | Region | Control | Pieces | Loop | Send
+Work = Node | Region | Control | Pieces | Loop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,10 +130,12 @@ class Group:
 class Schedule:
     update: Update
     groups: list[Group]
+    sent: set[Value]
+    """If the device makes one of these, it goes to host memory at once."""
 
     def __str__(self) -> str:
         return "\n".join(f"group {n}: {_describe(g.work)}" for n, g in enumerate(self.groups))
 
 
-def _describe(work: list[Work] | list[Node]) -> str:
+def _describe(work: Sequence[Work]) -> str:
     return "; ".join(x.name if isinstance(x, Node) else str(x) for x in work)

@@ -14,9 +14,16 @@ from collections.abc import Collection, Mapping
 
 from offload_opt._backends.record import Backend
 from offload_opt._compiler.analysis import control_ports, rules
-from offload_opt._compiler.ir import graph as graphs
-from offload_opt._compiler.ir.graph import Graph, Node, Value, ancestors, derived, made_by
-from offload_opt._compiler.ir.update import Update
+from offload_opt._compiler.ir import Graph, Node, Update, Value
+from offload_opt._compiler.ir.graph import (
+    ancestors,
+    derived,
+    followers,
+    free_values,
+    made_by,
+    read_by,
+    renamed,
+)
 from offload_opt._compiler.tracing import control_flow
 
 
@@ -60,7 +67,7 @@ def _first_cond_starts(graph: Graph, ready: Mapping[Value, float]) -> float:
 
 def _needed_by(cond: Node, nodes: list[Node]) -> set[Value]:
     """Its operands, and all that `nodes` compute them from."""
-    return set(graphs.read_by([*ancestors(nodes, cond.inputs), cond]))
+    return set(read_by([*ancestors(nodes, cond.inputs), cond]))
 
 
 def _grow(
@@ -69,13 +76,13 @@ def _grow(
     """Copies into each branch the work on its results that reads nothing `fixed` or `late`."""
     inside = {value for value in cond.outputs if value.shape and value not in fixed}
     late = {*late, *fixed, *cond.outputs} - inside
-    before, moved, after = graphs.followers(nodes, cond, inside, late, rules.can_be_cut)
+    before, moved, after = followers(nodes, cond, inside, late, rules.can_be_cut)
     if not moved:
         return nodes
-    needed = {*outputs, *graphs.free_values(after)}
+    needed = {*outputs, *free_values(after)}
     results = [value for value in made_by([cond, *moved]) if value in needed]
     passed = {*cond.outputs, *cond.inputs[1:]}
-    extra = [value for value in graphs.free_values(moved) if value not in passed]
+    extra = [value for value in free_values(moved) if value not in passed]
     bodies = []
     for body, operands in control_flow.bodies_with_operands(cond):
         inputs = body.inputs + [value.twin() for value in extra]
@@ -168,7 +175,7 @@ def _with_casts_inside(cond: Node, casts: Mapping[Value, Node]) -> Node:
                 nodes.append(casts[operand].copied(inner))
             names[old_input] = inner[operand]
         nodes += [node.renamed(names) for node in body.nodes]
-        bodies.append(Graph(inputs, nodes, graphs.renamed(body.outputs, names)))
+        bodies.append(Graph(inputs, nodes, renamed(body.outputs, names)))
     return _with_bodies(cond.rewired([index, *narrow]), bodies)
 
 

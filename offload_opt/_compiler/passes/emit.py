@@ -12,9 +12,9 @@ import jax
 from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, HOST, Array
 from offload_opt._compiler.analysis import slicing
+from offload_opt._compiler.ir import Slab
 from offload_opt._compiler.ir import program as ops
 from offload_opt._compiler.ir.program import Program, Slot
-from offload_opt._compiler.ir.update import Slab
 from offload_opt._compiler.ir.verify import verify
 from offload_opt._compiler.passes import host_call, tpu_pieces
 from offload_opt._compiler.tracing import control_flow, loops, replay

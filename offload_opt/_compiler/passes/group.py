@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from offload_opt._backends.record import Backend
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.analysis.lanes import Task
-from offload_opt._compiler.ir.graph import Node, Value, alternate
+from offload_opt._compiler.ir import Facts, Node, Ports, Strategy, Update, Value
+from offload_opt._compiler.ir.graph import alternate
 from offload_opt._compiler.ir.schedule import Control, Group, Loop, Pieces, Schedule, Work
-from offload_opt._compiler.ir.update import Facts, Ports, Strategy, Update
 from offload_opt._compiler.passes import loop_plan, pacing, regions, tpu_pieces
 from offload_opt._compiler.passes.placement import Placement
 from offload_opt._compiler.tracing import control_flow, extract
@@ -26,9 +26,10 @@ def group(placed: Placement, backend: Backend, inner: Callable[[Update], Schedul
     update = placed.update
     groups = list(_Grouper(placed, backend, inner).groups())
     if update.turn:
-        return Schedule(update, pacing.within_turn(groups, update.turn))
-    paced = pacing.pace(groups, update.ready, placed.large)
-    return Schedule(update, pacing.pair_calls(paced, update))
+        groups = pacing.within_turn(groups, update.turn)
+    else:
+        groups = pacing.pair_calls(pacing.pace(groups, update.ready, placed.large), update)
+    return Schedule(update, groups, placed.ends_on_host - placed.starts_on_host)
 
 
 def _size(nodes: list[Node]) -> int:
@@ -164,11 +165,11 @@ class _Grouper:
         own = loop_plan.find(self.placed, splits[largest].run, wanted) if wanted else None
         if own is None:
             return 0, {}
-        count, runs = own.count_for(wanted), {}
+        count, runs = loop_plan.count_for(own.rows, wanted), {}
         for task, split in splits.items():
             if task.phase or task.ready == largest.ready:
                 run = own if task is largest else loop_plan.find(self.placed, split.run, count)
-                if run and count in run.counts(count) and all(run.buffers.values()):
+                if run and run.rows % count == 0 and all(run.buffers.values()):
                     runs[task] = run
         return count, runs
 
@@ -189,13 +190,16 @@ class _Grouper:
         return Group(work, results, hosted)
 
     def _arrange(self, nodes: list[Node]) -> list[Work]:
-        return regions.arrange(self.placed, nodes, self._control)
+        work: list[Work] = []
+        for x in regions.arrange(self.placed, nodes):
+            if isinstance(x, Node) and x.bodies and x in self.placed.device_control:
+                x = self._control(x)
+            work.append(x)
+        return work
 
     def _control(self, node: Node) -> Control:
         """Each body of control flow on state is scheduled as an update of its own."""
         placed, ports = self.placed, self.placed.device_control[node]
-        if not node.bodies:  # It parks a gradient.
-            return Control(node, ports, [])
         facts = Facts(
             shards=placed.facts.shards if self.backend.rewrites_steps else {},
             kept=placed.facts.kept & placed.starts_on_host,
@@ -244,6 +248,8 @@ class _Grouper:
         if not wanted:
             return None
         if not self.backend.rewrites_steps:
-            return tpu_pieces.plan(placed, nodes, self._arrange(nodes), wanted, self.backend)
+            return tpu_pieces.plan(placed, nodes, wanted, self.backend)
         run = loop_plan.find(placed, nodes, wanted)
-        return run and loop_plan.plan(placed, [run], run.count_for(wanted), self.inner)
+        return run and loop_plan.plan(
+            placed, [run], loop_plan.count_for(run.rows, wanted), self.inner
+        )

@@ -10,7 +10,7 @@ from offload_opt import _compat
 from offload_opt._backends import hints, tiles
 from offload_opt._compat import DEVICE, HOST, Array, Type
 from offload_opt._compiler.analysis import slicing
-from offload_opt._compiler.ir.graph import Value
+from offload_opt._compiler.ir import Value
 from offload_opt._compiler.ir.program import HostCall, Marks
 from offload_opt._compiler.ir.schedule import Region
 from offload_opt._compiler.tracing import replay

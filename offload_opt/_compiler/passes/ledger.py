@@ -10,18 +10,17 @@ import jax.numpy as jnp
 from offload_opt._backends.record import Backend
 from offload_opt._compat import Array
 from offload_opt._compiler.analysis import slicing
+from offload_opt._compiler.ir import Slab, Value
 from offload_opt._compiler.ir import program as ops
-from offload_opt._compiler.ir.graph import Value
 from offload_opt._compiler.ir.program import Marks, Slot
-from offload_opt._compiler.ir.schedule import Loop, Pieces
-from offload_opt._compiler.ir.update import Slab, Update
+from offload_opt._compiler.ir.schedule import Loop, Pieces, Schedule
 
 
 class Ledger:
     """The ops so far, and the latest slot of each value on each side of the link."""
 
-    def __init__(self, update: Update, backend: Backend) -> None:
-        self.update, self.backend = update, backend
+    def __init__(self, schedule: Schedule, backend: Backend) -> None:
+        self.update, self.sent, self.backend = schedule.update, schedule.sent, backend
         self.ops: list[ops.Op] = []
         self.host: dict[Value, Slot] = {}
         self.device: dict[Value, Slot] = {}
@@ -31,7 +30,7 @@ class Ledger:
         self.targets: dict[Value, Slot] = {}
         """For each result that is a slab, the array that it is first written into."""
         self._take_inputs()
-        self.follows = [self.given[value] for value in update.follows]
+        self.follows = [self.given[value] for value in self.update.follows]
         self._ranks = itertools.count()
 
         # The rest is set anew for each group.
@@ -87,6 +86,10 @@ class Ledger:
             cut = functools.partial(slicing.read, axis=slab.axis, count=slab.count)
             self.add(ops.Apply([self.device[value], self.index], [Slot(value)], "slice", cut))
         return self.device[value]
+
+    def send_off(self, values: Sequence[Value]) -> None:
+        for value in filter(self.sent.__contains__, values):
+            self.read(value, True)
 
     def store(self, slot: Slot, whole: Slot | None, **form: Any) -> Slot:
         """A host copy of `slot`, or the host array `whole` with `slot` as a slab of it."""

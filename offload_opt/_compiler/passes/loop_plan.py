@@ -11,14 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from offload_opt._compat import DEVICE, Array, Shape, Type
 from offload_opt._compiler.analysis import rules, sharding
-from offload_opt._compiler.ir.graph import (
-    Node,
-    Value,
-    free_values,
-    made_by,
-)
+from offload_opt._compiler.ir import Node, Ports, Slab, Update, Value
+from offload_opt._compiler.ir.graph import free_values, made_by
 from offload_opt._compiler.ir.schedule import Loop, Schedule
-from offload_opt._compiler.ir.update import Ports, Slab, Update
 from offload_opt._compiler.passes.placement import Placement
 from offload_opt._compiler.tracing import extract, replay
 
@@ -40,15 +35,11 @@ class Run:
     def _axes(self) -> slice:
         return slice(self.axis, self.axis + self.merged)
 
-    def counts(self, most: int) -> list[int]:
-        """The numbers of pieces that it can be cut into."""
+    @property
+    def rows(self) -> int:
+        """How long each shard is along those axes. 0 if the shards could be uneven."""
         rows, rest = divmod(math.prod(self.nodes[0].outputs[0].shape[self._axes]), self.ways)
-        return [] if rest else [n for n in range(2, min(rows, most) + 1) if rows % n == 0]
-
-    def count_for(self, wanted: int) -> int:
-        """The fewest pieces from `wanted` up, or else the most that there can be. 0 if none."""
-        counts = self.counts(4 * wanted)
-        return next((n for n in counts if n >= wanted), max(counts, default=0))
+        return 0 if rest else rows
 
     def slab(self, value: Value, count: int) -> Slab:
         """Every piece takes the same part of every shard, so slicing needs no collective."""
@@ -58,6 +49,17 @@ class Run:
         divided = value.aval.sharding.update(spec=type(value.aval.sharding.spec)(*spec))
         whole = value.aval.update(shape=tuple(shape), sharding=divided, memory_space=DEVICE)
         return Slab(Value(whole), axis + 1, count)
+
+
+def _counts(rows: int, wanted: int) -> list[int]:
+    """The numbers of equal pieces that `rows` can be cut into, without far too many."""
+    return [count for count in range(2, min(rows, 4 * wanted) + 1) if rows % count == 0]
+
+
+def count_for(rows: int, wanted: int) -> int:
+    """The fewest pieces from `wanted` up, or else the most that there can be. 0 if none."""
+    counts = _counts(rows, wanted)
+    return next((count for count in counts if count >= wanted), max(counts, default=0))
 
 
 def find(placed: Placement, nodes: list[Node], wanted: int) -> Run | None:
@@ -76,7 +78,7 @@ def find(placed: Placement, nodes: list[Node], wanted: int) -> Run | None:
     best, best_count = None, 0
     for axis, merged in _cuts(ways):
         run = Run(nodes, buffers, axis, ways[axis], merged)
-        count = max(run.counts(4 * wanted), default=0)
+        count = max(_counts(run.rows, wanted), default=0)
         if count and 4 * count >= wanted:
             return run
         if count > best_count:

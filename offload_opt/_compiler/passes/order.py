@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from offload_opt._backends import hints
 from offload_opt._backends.record import Backend
 from offload_opt._compat import Shape
+from offload_opt._compiler.ir import Node, Value
 from offload_opt._compiler.ir import program as ops
-from offload_opt._compiler.ir.graph import Node, Value
 from offload_opt._compiler.ir.program import Program, Slot
-from offload_opt._compiler.ir.schedule import Control, Group, Loop, Pieces, Region, Schedule, Send
+from offload_opt._compiler.ir.schedule import Control, Group, Loop, Pieces, Region, Schedule, Work
 from offload_opt._compiler.passes import tpu_pieces
 from offload_opt._compiler.passes.ledger import Ledger
 from offload_opt._compiler.tracing import link
@@ -33,7 +33,7 @@ class _Finished:
 
 
 def order(schedule: Schedule, backend: Backend) -> Program:
-    update, ledger = schedule.update, Ledger(schedule.update, backend)
+    update, ledger = schedule.update, Ledger(schedule, backend)
     finished: dict[bool, list[_Finished]] = {True: [], False: []}
     last_to_move = next((group for group in reversed(schedule.groups) if group.results), None)
     for group in schedule.groups:
@@ -56,7 +56,8 @@ def _add_group(ledger: Ledger, group: Group, finished: list[_Finished]) -> None:
         if finished and group.hosted and group.in_flight > 1:
             ledger.beside = finished[-1].results
         ledger.next_inputs = group.next_inputs
-    _add_work(ledger, group)
+    for work in group.work:
+        _add(ledger, work)
     beside, ledger.earlier, ledger.beside, ledger.next_inputs = ledger.beside, [], [], ()
     # The caller's loop may overwrite what control flow returns. XLA would copy it for a wait.
     is_handed_on = ledger.update.overlapped and any(isinstance(x, Control) for x in group.work)
@@ -77,32 +78,31 @@ def _outcomes(ledger: Ledger, value: Value, hosted: bool) -> list[Slot]:
     return [side[value] for side in (ledger.device, ledger.host) if value in side]
 
 
-def _add_work(ledger: Ledger, group: Group) -> None:
+def _add(ledger: Ledger, work: Work) -> None:
     backend = ledger.backend
-    for work in group.work:
-        match work:
-            case Node():
-                operands = [Slot(v) if v.literal else ledger.read(v, False) for v in work.inputs]
-                results = [Slot(value, value.host_typed) for value in work.outputs]
-                ledger.add(ops.Compute(operands, results, work))
-            case Send():
-                ledger.read(work.value, True)
-            case Region():
-                _add_region(ledger, work)
-            case Control() if link.is_parking(work.node):
-                _add_parking(ledger, work.node)
-            case Control():
-                operands = ledger.wait(list(map(ledger.read, work.node.inputs, work.ports.inputs)))
-                results = list(map(Slot, work.node.outputs, work.ports.outputs))
-                bodies = [order(body, backend) for body in work.bodies]
-                ledger.add(ops.Nested(operands, results, work.node, bodies))
-            case Loop():
-                operands, results = ledger.around_a_loop(work)
-                results += [Slot(node.outputs[0]) for node in work.totals]
-                ledger.add(ops.Repeat(operands, results, work, [order(work.turn, backend)]))
-            case Pieces():
-                operands, results = ledger.around_a_loop(work)
-                ledger.add(ops.PieceLoop(operands, results, work, backend.marks(proto.MARK)))
+    match work:
+        case Node() if link.is_parking(work):
+            _add_parking(ledger, work)
+        case Node():
+            operands = [Slot(v) if v.literal else ledger.read(v, False) for v in work.inputs]
+            results = [Slot(value, value.host_typed) for value in work.outputs]
+            ledger.add(ops.Compute(operands, results, work))
+            ledger.send_off(work.outputs)
+        case Region():
+            _add_region(ledger, work)
+        case Control():
+            operands = ledger.wait(list(map(ledger.read, work.node.inputs, work.ports.inputs)))
+            results = list(map(Slot, work.node.outputs, work.ports.outputs))
+            bodies = [order(body, backend) for body in work.bodies]
+            ledger.add(ops.Nested(operands, results, work.node, bodies))
+            ledger.send_off(work.node.outputs)
+        case Loop():
+            operands, results = ledger.around_a_loop(work)
+            results += [Slot(node.outputs[0]) for node in work.totals]
+            ledger.add(ops.Repeat(operands, results, work, [order(work.turn, backend)]))
+        case Pieces():
+            operands, results = ledger.around_a_loop(work)
+            ledger.add(ops.PieceLoop(operands, results, work, backend.marks(proto.MARK)))
 
 
 def _add_region(ledger: Ledger, region: Region) -> None:

@@ -12,9 +12,9 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from offload_opt._compat import Shape
-from offload_opt._compiler.ir.graph import Value
-from offload_opt._compiler.ir.schedule import Control, Group, Send
-from offload_opt._compiler.ir.update import Turn, Update
+from offload_opt._compiler.ir import Update, Value
+from offload_opt._compiler.ir.schedule import Control, Group
+from offload_opt._compiler.ir.update import Turn
 
 
 def pace(groups: list[Group], ready: Mapping[Value, float], large: int) -> list[Group]:
@@ -98,5 +98,4 @@ def _largest_first(groups: list[Group]) -> list[Group]:
 
 def _inputs(group: Group) -> Iterator[Value]:
     for work in group.work:
-        if not isinstance(work, Send):
-            yield from work.node.inputs if isinstance(work, Control) else work.inputs
+        yield from work.node.inputs if isinstance(work, Control) else work.inputs

@@ -13,9 +13,10 @@ What needs one gradient alone reads it while it is on the device. What needs all
 
 from collections.abc import Set
 
+from offload_opt._compat import DEVICE
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value, ancestors, derived, free_values
-from offload_opt._compiler.ir.update import Facts, Update
+from offload_opt._compiler.ir import Facts, Graph, Node, Update, Value
+from offload_opt._compiler.ir.graph import ancestors, derived, free_values
 from offload_opt._compiler.tracing import link, trace
 
 
@@ -31,7 +32,7 @@ def park(update: Update) -> Update:
     def send_off(values: list[Value]) -> None:
         for value in values:
             if value in candidates and value.shape and update.strategy.parks(value):
-                (parked[value],) = trace.splice(lambda x: [link.park(x)], [value], nodes)
+                (parked[value],) = trace.splice(lambda x: [link.park(x, DEVICE)], [value], nodes)
 
     send_off(graph.inputs)
     for node in graph.nodes:

@@ -16,10 +16,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from offload_opt._backends import hints
 from offload_opt._backends.record import Backend
 from offload_opt._compiler.analysis import sharding
+from offload_opt._compiler.ir import Slab, Value
 from offload_opt._compiler.ir import program as ops
-from offload_opt._compiler.ir.graph import Value
 from offload_opt._compiler.ir.program import Op, Program, Slot
-from offload_opt._compiler.ir.update import Slab
 from offload_opt._compiler.ir.verify import needs_a_pin
 from offload_opt._compiler.tracing import control_flow, link
 

@@ -3,9 +3,9 @@
 import functools
 
 from offload_opt._backends.record import Backend
+from offload_opt._compiler.ir import Update
 from offload_opt._compiler.ir.program import Program
 from offload_opt._compiler.ir.schedule import Schedule
-from offload_opt._compiler.ir.update import Update
 from offload_opt._compiler.passes.group import group
 from offload_opt._compiler.passes.order import order
 from offload_opt._compiler.passes.pin import pin

@@ -11,9 +11,9 @@ import warnings
 
 from offload_opt._backends.record import Backend
 from offload_opt._compiler.analysis import control_ports, lanes, min_cut, rules, sharding
-from offload_opt._compiler.ir.graph import Node, free_values
+from offload_opt._compiler.ir import Node, Strategy, Update
+from offload_opt._compiler.ir.graph import free_values
 from offload_opt._compiler.ir.schedule import Region
-from offload_opt._compiler.ir.update import Strategy, Update
 from offload_opt._compiler.passes import regions
 from offload_opt._compiler.passes.placement import Placement
 from offload_opt._hardware import rates
@@ -76,7 +76,7 @@ def _choice(nodes: list[Node], placed: Placement) -> rates.Choice:
     fetched = sum(v.nbytes for v in free_values(nodes) if v in placed.starts_on_host)
     stored = sum(v.nbytes for v in placed.results(nodes) if v in placed.ends_on_host)
     out = back = 0
-    for call in regions.arrange(placed, nodes, lambda node: node):
+    for call in regions.arrange(placed, nodes):
         if isinstance(call, Region):
             out += sum(call.link_bytes(v) for v in call.inputs if v not in call.state)
             back += sum(map(call.link_bytes, call.to_device))

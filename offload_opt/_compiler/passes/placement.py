@@ -6,14 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from offload_opt._compiler.analysis import buffers, control_ports, sharding, weights
 from offload_opt._compiler.analysis.lanes import Task
-from offload_opt._compiler.ir.graph import (
-    Names,
-    Node,
-    Value,
-    made_by,
-    read_by,
-)
-from offload_opt._compiler.ir.update import Facts, Ports, Update
+from offload_opt._compiler.ir import Facts, Node, Ports, Update, Value
+from offload_opt._compiler.ir.graph import Names, made_by, read_by
 from offload_opt._compiler.tracing import link
 
 

@@ -1,46 +1,32 @@
-"""Turns placed nodes into work: device nodes, host regions, and what is sent between them.
+"""Gathers the nodes that run on the host into regions, each of which is one host call.
 
 device  v2 = exp v0               exp
 host    v3 = mul v1* 0.9    ->    host(mul add)
 host    v4* = add v3 v2           sort
-device  v5* = sort v4*            send
+device  v5* = sort v4*
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
 from offload_opt._compiler.analysis import buffers, rules, sharding
-from offload_opt._compiler.ir.graph import (
-    Node,
-    Value,
-    alternate,
-    free_values,
-    read_by,
-)
-from offload_opt._compiler.ir.schedule import Region, Send, Work
+from offload_opt._compiler.ir import Node, Value
+from offload_opt._compiler.ir.graph import alternate, free_values, read_by
+from offload_opt._compiler.ir.schedule import Region
 from offload_opt._compiler.passes.placement import Placement
 
 
-def arrange(
-    placed: Placement, nodes: Sequence[Node], control: Callable[[Node], Work]
-) -> list[Work]:
+def arrange(placed: Placement, nodes: Sequence[Node]) -> list[Node | Region]:
     """`nodes` as alternating stages of device and host work."""
     stages: dict[int, list[Node]] = {}
     results = set(placed.results(nodes))
     for node, stage in alternate(nodes, placed.host.__contains__, results).items():
         stages.setdefault(stage, []).append(node)
-    work: list[Work] = []
+    work: list[Node | Region] = []
     for stage, members in sorted(stages.items()):
-        if stage % 2:  # The odd stages are the host's.
-            work.append(_region(placed, members))
-            continue
-        for node in members:
-            work.append(control(node) if node in placed.device_control else node)
-            for value in node.outputs:
-                if value in placed.ends_on_host and value not in placed.starts_on_host:
-                    work.append(Send(value))
+        work += [_region(placed, members)] if stage % 2 else members  # The odd ones are the host's.
     return work
 
 

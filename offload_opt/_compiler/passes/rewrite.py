@@ -16,8 +16,7 @@ import numpy as np
 
 from offload_opt._backends.record import Backend
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value
-from offload_opt._compiler.ir.update import Update
+from offload_opt._compiler.ir import Graph, Node, Update, Value
 from offload_opt._compiler.passes import branches, parking
 
 

@@ -14,21 +14,19 @@ from offload_opt._backends import hints, tiles
 from offload_opt._backends.record import Backend
 from offload_opt._compat import DEVICE, Array, Shape
 from offload_opt._compiler.analysis import rules, sharding, slicing
-from offload_opt._compiler.ir.graph import Node, Value, free_values
+from offload_opt._compiler.ir import Node, Ports, Value
+from offload_opt._compiler.ir.graph import free_values
 from offload_opt._compiler.ir.program import PieceLoop
-from offload_opt._compiler.ir.schedule import Pieces, Region, Work
-from offload_opt._compiler.ir.update import Ports
-from offload_opt._compiler.passes import host_call
+from offload_opt._compiler.ir.schedule import Pieces, Region
+from offload_opt._compiler.passes import host_call, loop_plan, regions
 from offload_opt._compiler.passes.placement import Placement
 from offload_opt._compiler.tracing import replay
 
 Arrays = dict[Value, Array]
 
 
-def plan(
-    placed: Placement, run: list[Node], work: list[Work], wanted: int, backend: Backend
-) -> Pieces | None:
-    """About `wanted` pieces of the elementwise `run`, which is `work` when it is left whole."""
+def plan(placed: Placement, run: list[Node], wanted: int, backend: Backend) -> Pieces | None:
+    """About `wanted` pieces of the elementwise `run`."""
     if any(map(rules.is_rowwise, run)):
         return None
     inputs, results = free_values(run), placed.results(run)
@@ -38,6 +36,7 @@ def plan(
         return None
     starts, ends = placed.starts_on_host, placed.ends_on_host
     ports = Ports([value in starts for value in inputs], [value in ends for value in results])
+    work = regions.arrange(placed, run)
     calls = [x for x in work if isinstance(x, Region)]
     # Slices can stay on the host only if one region holds everything that touches the state.
     is_contained = (
@@ -76,9 +75,7 @@ def _view(values: Sequence[Value], wanted: int, tiled: bool) -> tuple[Shape, Sha
         tile = {len(shape) - 2: tiles.TILE[0], len(shape) - 1: tiles.TILE[1]}.get(axis, 1)
         if length % (shards * tile):
             continue
-        units = length // (shards * tile)
-        choices = [n for n in range(2, min(units, 4 * wanted) + 1) if units % n == 0]
-        count = next((n for n in choices if n >= wanted), max(choices, default=0))
+        count = loop_plan.count_for(length // (shards * tile), wanted)
         if count and (best is None or best[0][best[1]] < min(count, wanted)):
             parts = (shards, count, length // (shards * count))
             best = (*shape[:axis], *parts, *shape[axis + 1 :]), axis + 1
@@ -179,7 +176,6 @@ def _hosted_turn(loop: PieceLoop, index: Array, inputs: Arrays, wholes: Arrays) 
         if isinstance(part, Node):
             replay.run([part], known, view=view)
             continue
-        assert isinstance(part, Region)
         operands = [index, *(operand(part, value) for value in part.inputs)]
         body = functools.partial(in_place, part)
         to_host, to_device = host_call.call(part, body, operands, loop.marks)

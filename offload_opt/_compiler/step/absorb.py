@@ -21,10 +21,8 @@ from jax.extend.core import primitives
 from offload_opt._backends import hints
 from offload_opt._compat import HOST
 from offload_opt._compiler.analysis import buffers, copies, rules, sharding
+from offload_opt._compiler.ir import Graph, Node, Ports, Shard, Value
 from offload_opt._compiler.ir.graph import (
-    Graph,
-    Node,
-    Value,
     ancestors,
     followers,
     free_values,
@@ -32,7 +30,6 @@ from offload_opt._compiler.ir.graph import (
     read_by,
     renamed,
 )
-from offload_opt._compiler.ir.update import Ports, Shard
 from offload_opt._compiler.tracing import control_flow, extract
 
 Pairs = dict[Value, Value]

@@ -16,17 +16,10 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from offload_opt._backends import hints
-from offload_opt._compat import DEVICE, Array
+from offload_opt._compat import DEVICE, HOST, Array
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import (
-    Graph,
-    Node,
-    Value,
-    derived,
-    made_by,
-    read_by,
-    renamed,
-)
+from offload_opt._compiler.ir import Graph, Node, Value
+from offload_opt._compiler.ir.graph import derived, made_by, read_by, renamed
 from offload_opt._compiler.step import leaf_fetch
 from offload_opt._compiler.tracing import control_flow, link, trace
 
@@ -137,7 +130,7 @@ def _parked(
 
 
 def _there_and_back(x: Array) -> list[Array]:
-    parked = link.park_in_step(x)
+    parked = link.park(x, HOST)
     return [parked, hints.move(parked, DEVICE)]
 
 

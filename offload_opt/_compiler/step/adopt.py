@@ -12,14 +12,8 @@ import dataclasses
 from collections.abc import Mapping
 
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import (
-    Graph,
-    Node,
-    Value,
-    ancestors,
-    read_by,
-)
-from offload_opt._compiler.ir.update import Shard
+from offload_opt._compiler.ir import Graph, Node, Shard, Value
+from offload_opt._compiler.ir.graph import ancestors, read_by
 from offload_opt._compiler.step import flat_step
 from offload_opt._compiler.step.flat_step import FlatStep
 

@@ -15,17 +15,8 @@ from collections.abc import Iterable, Mapping
 from offload_opt._backends import hints
 from offload_opt._compiler.analysis import rules, sharding, slicing
 from offload_opt._compiler.analysis.slicing import Cut, Read
-from offload_opt._compiler.ir.graph import (
-    Graph,
-    Node,
-    Value,
-    ancestors,
-    derived,
-    made_by,
-    makers,
-    read_by,
-)
-from offload_opt._compiler.ir.update import Facts, Slab
+from offload_opt._compiler.ir import Facts, Graph, Node, Slab, Value
+from offload_opt._compiler.ir.graph import ancestors, derived, made_by, makers, read_by
 from offload_opt._compiler.step import flat_step, sink
 from offload_opt._compiler.step.flat_step import FlatStep
 from offload_opt._compiler.step.layer_loop import parks_of

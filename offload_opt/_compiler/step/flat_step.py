@@ -11,17 +11,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from offload_opt._compat import DEVICE, HOST
 from offload_opt._compiler.analysis import control_ports, rules, sharding, weights
-from offload_opt._compiler.ir.graph import (
-    Graph,
-    Node,
-    Value,
-    ancestors,
-    free_values,
-    made_by,
-    read_by,
-    renamed,
-)
-from offload_opt._compiler.ir.update import Facts, Shard
+from offload_opt._compiler.ir import Facts, Graph, Node, Shard, Value
+from offload_opt._compiler.ir.graph import ancestors, free_values, made_by, read_by, renamed
 from offload_opt._compiler.passes import branches, rewrite
 from offload_opt._compiler.step import unroll
 from offload_opt._compiler.tracing import extract, trace

@@ -15,7 +15,7 @@ from jax import lax
 
 from offload_opt._compat import Array
 from offload_opt._compiler.analysis import slicing
-from offload_opt._compiler.ir.graph import Graph, Node
+from offload_opt._compiler.ir import Graph, Node
 from offload_opt._compiler.tracing import control_flow, loops, replay
 
 

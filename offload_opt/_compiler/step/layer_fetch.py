@@ -14,8 +14,7 @@ from collections.abc import Container, Sequence
 from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, Array
 from offload_opt._compiler.analysis import copies, rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value
-from offload_opt._compiler.ir.update import Facts
+from offload_opt._compiler.ir import Facts, Graph, Node, Value
 from offload_opt._compiler.step.layer_loop import LayerLoop, parks_of
 from offload_opt._compiler.step.layer_work import LayerWork
 from offload_opt._compiler.step.reader import Reader

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from offload_opt._backends import hints
 from offload_opt._compat import Array
 from offload_opt._compiler.analysis import rules, slicing
-from offload_opt._compiler.ir.graph import Graph, Node, Value, derived, made_by
-from offload_opt._compiler.ir.update import Slab
+from offload_opt._compiler.ir import Graph, Node, Slab, Value
+from offload_opt._compiler.ir.graph import derived, made_by
 from offload_opt._compiler.step.layer_work import LayerWork, Progress
 from offload_opt._compiler.tracing import control_flow, link, loops
 
@@ -79,15 +79,15 @@ class LayerLoop:
         return [*end.users, *end.stacks, *self.work.results(end.done)]
 
     def _bring(self, carry: _Carry, index: Array) -> tuple[_Carry, list[Array]]:
-        done, fetched = self.work.fetch(carry.done, index)
-        if not self.work.is_ahead:
-            return carry._replace(done=done), fetched
-        renewed = [x.whole for x in self.reader.ahead.values() if x.whole in self.work.axes]
-        done, slabs = self.work.run(done, [], index, renewed)
-        if self.reader.inner_loops:
-            # In buffers of their own, or the update would wait until this turn has read the carry.
-            slabs = {value: hints.distinct(*hints.opaque(x)) for value, x in slabs.items()}
-        return carry._replace(done=done), self.reader.with_renewed(fetched, slabs)
+        (done, layers), ahead = self.work.fetch(carry.done, index), self.reader.ahead
+        if self.work.is_ahead:
+            renewed = {stack: x.whole for stack, x in ahead.items() if stack not in layers}
+            done, slabs = self.work.run(done, [], index, list(renewed.values()))
+            if self.reader.inner_loops:
+                # In buffers of their own, or the update would wait for this turn to read the carry.
+                slabs = {value: hints.distinct(*hints.opaque(x)) for value, x in slabs.items()}
+            layers |= {stack: slabs[whole] for stack, whole in renewed.items()}
+        return carry._replace(done=done), [layers[stack] for stack in ahead]
 
     def _compute(self, carry: _Carry, ahead: list[Array], index: Array) -> tuple[_Carry, _Behind]:
         given = self.work.for_the_scan(carry.done)

@@ -5,15 +5,14 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-
-import jax
+from typing import NamedTuple
 
 from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, HOST, Array
 from offload_opt._compiler.analysis import buffers, sharding, slicing
 from offload_opt._compiler.analysis.slicing import Read
-from offload_opt._compiler.ir.graph import Graph, Node, Value, made_by, read_by
-from offload_opt._compiler.ir.update import Facts, Slab
+from offload_opt._compiler.ir import Facts, Graph, Node, Slab, Value
+from offload_opt._compiler.ir.graph import made_by, read_by
 from offload_opt._compiler.step import flat_step
 from offload_opt._compiler.step.flat_step import FlatStep
 from offload_opt._compiler.step.layers import Layers
@@ -23,9 +22,7 @@ from offload_opt._compiler.tracing import extract, link, replay
 Arrays = dict[Value, Array]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Progress:
+class Progress(NamedTuple):
     stacks: list[Array]
     """What is written a layer at a time."""
     totals: list[Array]
@@ -148,13 +145,12 @@ class LayerWork:
         pairs = zip(self.buffers.values(), done.stacks, strict=True)
         return self.given | {old: stack for old, stack in pairs if old}
 
-    def fetch(self, done: Progress, index: Array) -> tuple[Progress, list[Array]]:
+    def fetch(self, done: Progress, index: Array) -> tuple[Progress, Arrays]:
         """One layer of the scan's operands in host memory."""
         fetched, stacks = self.reader.fetch(self.wholes(done), index), []
         for old, stack in zip(self.buffers.values(), done.stacks, strict=True):
             # Unless a write to host weights waits for each read of them, XLA copies them all.
-            pairs = zip(self.reader.fetched_stacks, fetched, strict=True)
-            reads = [layer for stored, layer in pairs if stored is old]
+            reads = [x for value, x in fetched.items() if self.reader.ahead[value].whole is old]
             stacks.append(hints.after([stack], reads)[0] if reads else stack)
         return Progress(stacks, done.totals), fetched
 

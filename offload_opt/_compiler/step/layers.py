@@ -15,13 +15,8 @@ from scipy.cluster.hierarchy import DisjointSet
 from offload_opt._backends import hints
 from offload_opt._compiler.analysis import copies, rules, slicing
 from offload_opt._compiler.analysis.slicing import Cut
-from offload_opt._compiler.ir.graph import (
-    Node,
-    Value,
-    ancestors,
-    derived,
-    made_by,
-)
+from offload_opt._compiler.ir import Node, Value
+from offload_opt._compiler.ir.graph import ancestors, derived, made_by
 from offload_opt._compiler.ir.program import Obstacle
 from offload_opt._compiler.step.flat_step import FlatStep
 from offload_opt._compiler.step.obstacles import STACKED_IN_THE_STEP
@@ -77,6 +72,13 @@ def find(flat: FlatStep, scan: Node) -> tuple[Layers, list[Obstacle]]:
 
 
 class _Finder:
+    """Works in three steps.
+
+    1. Follows the gradients forwards, and cuts each node that treats the layers alone.
+    2. Divides those nodes by leaf, and adds the earlier work that each leaf would need in the loop.
+    3. Chooses the leaves that would hold less of the device, and finds out what hinders the others.
+    """
+
     def __init__(self, flat: FlatStep, scan: Node) -> None:
         self.flat, self.scan, self.count = flat, scan, scan.turns
         self.nodes, self.returned = flat.graph.nodes, set(flat.graph.outputs)
@@ -165,11 +167,13 @@ class _Finder:
             yield leaf
 
     def _finishes(self, node: Node) -> bool:
+        """Whether its result is worth making in the loop: it is final, or a reduction."""
         (result,) = node.outputs
         shrinks = result.size < max(value.size for value in node.inputs)
         return shrinks or result in self.flat.results or result in self.returned
 
     def _add_helpers(self, leaf: _Leaf) -> None:
+        """Follows its other operands backwards, as far as their makers can be cut too."""
         pending = [(node, self.cuts[node]) for node in leaf.nodes]
         while pending:
             node, cut = pending.pop()
@@ -266,6 +270,7 @@ class _Finder:
         awaited = [v for v in blocked.inputs if v in self.late and v not in self.axes]
         # The first reduction on the way names the cause better than the scalar work after it.
         behind = [x for x in ancestors(self.nodes, awaited) if not self.late.isdisjoint(x.inputs)]
+        # Best is one on the gradients themselves, and then one inside an update.
         behind.sort(key=lambda x: (self.axes.keys().isdisjoint(x.inputs), not x.owner))
         cause = next((node for node in behind if node.name.startswith(("reduce", "dot"))), None)
         if cause:

@@ -16,7 +16,7 @@ from collections.abc import Collection, Container
 
 from offload_opt._compat import Array
 from offload_opt._compiler.analysis import copies, rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value
+from offload_opt._compiler.ir import Graph, Node, Value
 from offload_opt._compiler.tracing import link, trace
 
 _LEAVES_AHEAD = 2

@@ -19,8 +19,7 @@ from offload_opt._backends import aliases, gate, hints
 from offload_opt._backends.record import Backend
 from offload_opt._compat import DEVICE, HOST, Array, Type
 from offload_opt._compiler.analysis import readiness
-from offload_opt._compiler.ir.graph import Graph, Value
-from offload_opt._compiler.ir.update import Ports, Update
+from offload_opt._compiler.ir import Update
 from offload_opt._compiler.passes.emit import emit
 from offload_opt._compiler.passes.pipeline import compile_update
 from offload_opt._compiler.tracing import trace
@@ -43,7 +42,7 @@ class Batch:
 def bind(update: Update, jaxpr: Jaxpr | None, operands: Sequence[Array]) -> list[Array]:
     """Stages `update`. `vmap` needs the `jaxpr` that its graph was read from."""
     values, nodes, arrays = readiness.history(operands)
-    update, extra = with_readiness(update, readiness.of(values, nodes))
+    update, extra = readiness.ranked(update, values, nodes)
     x64 = jax.config.values["jax_enable_x64"]
     operands = [*operands, *(arrays[value] for value in extra)]
     moves = _a_move_to_the_host() if any(update.ports.outputs) else None
@@ -58,32 +57,6 @@ def _a_move_to_the_host() -> Jaxpr:
     """
     traced = jax.make_jaxpr(lambda x: jax.device_put(x, HOST))(jax.ShapeDtypeStruct((1,), "int32"))
     return _compat.open_jaxpr(traced)[0]
-
-
-def with_readiness(
-    update: Update, found: Sequence[readiness.Readiness]
-) -> tuple[Update, list[Value]]:
-    """`update` with its inputs ranked, and the caller's values that it now takes as well."""
-    pairs = list(zip(update.graph.inputs, found, strict=True))
-    extra = {x.precursor: x.precursor.twin() for _, x in pairs if x.precursor}
-    ranked = update.with_inputs(
-        list(extra.values()),
-        ready={value: x.depth for value, x in pairs},
-        precursors={value: extra[x.precursor] for value, x in pairs if x.precursor},
-    )
-    return ranked, list(extra)
-
-
-def without_readiness(update: Update) -> Update:
-    graph, ports = update.graph, update.ports
-    count = len(graph.inputs) - len(set(update.precursors.values()))
-    return dataclasses.replace(
-        update,
-        graph=Graph(graph.inputs[:count], graph.nodes, graph.outputs),
-        ports=Ports(ports.inputs[:count], ports.outputs),
-        ready={},
-        precursors={},
-    )
 
 
 def as_given(update: Update, on_host: Sequence[bool], batches: Sequence[Batch] = ()) -> Update:

@@ -16,7 +16,8 @@ from jax import lax
 
 from offload_opt._compat import Array
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import Graph, Node, Value, derived, free_values
+from offload_opt._compiler.ir import Graph, Node, Value
+from offload_opt._compiler.ir.graph import derived, free_values
 from offload_opt._compiler.tracing import control_flow, replay, trace
 
 

@@ -9,15 +9,10 @@ from jax.extend.core import JaxprEqn
 
 from offload_opt import _lines
 from offload_opt._compiler.analysis import copies, rules
-from offload_opt._compiler.ir.graph import (
-    Graph,
-    Node,
-    Value,
-    derived,
-    read_by,
-)
+from offload_opt._compiler.ir import Graph, Node, Update, Value
+from offload_opt._compiler.ir.graph import derived, read_by
 from offload_opt._compiler.ir.program import Obstacle
-from offload_opt._compiler.ir.update import Limits, Update
+from offload_opt._compiler.ir.update import Limits
 from offload_opt._compiler.step import leaf_fetch
 from offload_opt._compiler.tracing import control_flow, link, trace
 from offload_opt._units import format_bytes, printable

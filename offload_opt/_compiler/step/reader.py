@@ -14,8 +14,7 @@ from jax import lax
 from offload_opt._compat import Array
 from offload_opt._compiler.analysis import copies, slicing
 from offload_opt._compiler.analysis.slicing import Cut
-from offload_opt._compiler.ir.graph import Graph, Node, Value
-from offload_opt._compiler.ir.update import Facts, Slab
+from offload_opt._compiler.ir import Facts, Graph, Node, Slab, Value
 from offload_opt._compiler.step import inner_loops
 from offload_opt._compiler.tracing import control_flow, link, replay
 
@@ -46,9 +45,10 @@ class Reader:
         self._sources = {stack: self._source(stack) for stack in self._stacks}
         self.ahead = {stack: x.slab for stack, x in self._sources.items() if x.comes_ahead}
         """The operands whose layers arrive a turn early, and what each is a view of."""
-        self.fetched_stacks = [x.whole for x in self.ahead.values() if x.whole not in renewed]
+        self._fetched = {stack: x for stack, x in self.ahead.items() if x.whole not in renewed}
         self.device_stacks = [x.slab.whole for x in self._sources.values() if not x.comes_ahead]
-        self.inputs = [*self._constants, *self._carry, *self.device_stacks, *self.fetched_stacks]
+        self.inputs = [*self._constants, *self._carry, *self.device_stacks]
+        self.inputs += [slab.whole for slab in self._fetched.values()]
 
     @property
     def inner_loops(self) -> list[Node]:
@@ -97,15 +97,9 @@ class Reader:
     def start(self, given: Arrays) -> list[Array]:
         return list(map(jnp.asarray, replay.read_all(given, self._carry)))
 
-    def fetch(self, given: Arrays, index: Array) -> list[Array]:
-        """One layer of each of `fetched_stacks`."""
-        slabs = (x for x in self.ahead.values() if x.whole not in self._renewed)
-        return [link.fetch_slab(given[x.whole], index, x) for x in slabs]
-
-    def with_renewed(self, fetched: Sequence[Array], slabs: Arrays) -> list[Array]:
-        """What `run` takes: what `fetch` brought, and the `slabs` that the loop has just made."""
-        rest, wholes = iter(fetched), (slab.whole for slab in self.ahead.values())
-        return [slabs[value] if value in self._renewed else next(rest) for value in wholes]
+    def fetch(self, given: Arrays, index: Array) -> dict[Value, Array]:
+        """One layer for each of the operands that come from host memory."""
+        return {v: link.fetch_slab(given[x.whole], index, x) for v, x in self._fetched.items()}
 
     def run(
         self,

@@ -9,17 +9,9 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from offload_opt._compiler.analysis import rules
-from offload_opt._compiler.ir.graph import (
-    Graph,
-    Node,
-    Value,
-    ancestors,
-    derived,
-    made_by,
-    read_by,
-)
+from offload_opt._compiler.ir import Facts, Graph, Node, Value
+from offload_opt._compiler.ir.graph import ancestors, derived, made_by, read_by
 from offload_opt._compiler.ir.program import Obstacle
-from offload_opt._compiler.ir.update import Facts
 from offload_opt._compiler.step import flat_step, layers
 from offload_opt._compiler.step.flat_step import FlatStep
 from offload_opt._compiler.step.layer_loop import LayerLoop

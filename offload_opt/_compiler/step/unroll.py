@@ -9,7 +9,7 @@ import functools
 import jax.numpy as jnp
 
 from offload_opt._compat import Array
-from offload_opt._compiler.ir.graph import Graph, Node
+from offload_opt._compiler.ir import Graph, Node
 from offload_opt._compiler.tracing import control_flow, replay, trace
 
 MOST_TURNS = 16

@@ -14,10 +14,9 @@ from offload_opt._backends.gate import Trial
 from offload_opt._backends.record import Backend
 from offload_opt._compat import Array
 from offload_opt._compiler.analysis import readiness, sharding
+from offload_opt._compiler.ir import Facts, Graph, Node, Shard, Update, Value
 from offload_opt._compiler.ir import program as ops
-from offload_opt._compiler.ir.graph import Graph, Node, Value
 from offload_opt._compiler.ir.program import Obstacle, Program, Slot
-from offload_opt._compiler.ir.update import Facts, Shard, Update
 from offload_opt._compiler.passes.emit import emit
 from offload_opt._compiler.passes.pin import pin
 from offload_opt._compiler.passes.pipeline import compile_update
@@ -113,7 +112,7 @@ def _unranked(node: Node) -> Node:
     """Drops what a marker guessed of its caller."""
     if not node.can_be_rewritten:
         return node
-    update = marker.without_readiness(node.as_update())
+    update = readiness.unranked(node.as_update())
     return dataclasses.replace(node, inputs=node.inputs[: len(update.graph.inputs)], update=update)
 
 
@@ -124,7 +123,7 @@ def _in_sequence(graph: Graph) -> Graph:
         if node.can_be_rewritten:
             update, inputs = node.as_update(), list(node.inputs)
             if not update.turn:
-                update, precursors = marker.with_readiness(update, readiness.of(inputs, nodes))
+                update, precursors = readiness.ranked(update, inputs, nodes)
                 update, inputs = dataclasses.replace(update, in_step=True), inputs + precursors
             follows = [value.twin() for value in previous_results]
             update = update.with_inputs(follows, follows=follows)

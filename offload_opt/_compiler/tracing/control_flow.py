@@ -9,7 +9,7 @@ from jax import lax
 from offload_opt import _compat
 from offload_opt._backends import hints
 from offload_opt._compat import Array
-from offload_opt._compiler.ir.graph import Graph, Node, Value
+from offload_opt._compiler.ir import Graph, Node, Value
 from offload_opt._hlo import proto
 
 Item = TypeVar("Item")
@@ -36,15 +36,7 @@ def cache_keys(node: Node) -> tuple[Value, Value] | None:
 
 
 counter_p = hints.identity("counter")
-
-
-def counter(turns: int) -> Array:
-    """Zero, as the first carry of a `while` that counts to `turns`.
-
-    A `scan` would have a counter of its own, and XLA copies a slice by DMA only if it can compute
-    the index from the one counter that it knows.
-    """
-    return counter_p.bind(jax.numpy.int32(0), count=1, turns=turns)[0]
+"""Marks the first carry of a `while` as counting to `turns`. Graphs note that on the node."""
 
 
 def operand_positions(node: Node) -> list[Sequence[int]]:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from offload_opt._compat import DEVICE, Array, Type
-from offload_opt._compiler.ir.graph import Graph, Node, Value, free_values, made_by, renamed
-from offload_opt._compiler.ir.update import Facts, Ports, Slab, Strategy, Turn, Update
+from offload_opt._compiler.ir import Facts, Graph, Node, Ports, Slab, Strategy, Update, Value
+from offload_opt._compiler.ir.graph import free_values, made_by, renamed
+from offload_opt._compiler.ir.update import Turn
 from offload_opt._compiler.tracing import trace
 
 

@@ -5,12 +5,10 @@ Neither has a lowering. Each becomes an op of the program, and so is pinned like
 
 from collections.abc import Sequence
 
-import jax
 from jax.extend.core import Primitive
 
 from offload_opt._compat import DEVICE, HOST, Array, Space, Type
-from offload_opt._compiler.ir.graph import Node
-from offload_opt._compiler.ir.update import Slab
+from offload_opt._compiler.ir import Node, Slab
 
 fetch_p, park_p = Primitive("offload_fetch"), Primitive("offload_park")
 
@@ -27,14 +25,9 @@ def fetch_slab(stored: Array, index: Array, slab: Slab) -> Array:
     return fetch_p.bind(stored, index, slab=slab, overlapped=True)
 
 
-def park(gradient: Array) -> Array:
-    """`gradient`, waiting in host memory. For an update's graph, whose types show no memory."""
-    return park_p.bind(gradient, slab=None, space=jax.typeof(gradient).memory_space)
-
-
-def park_in_step(x: Array) -> Array:
-    """The same for a step's graph, whose types do."""
-    return park_p.bind(x, slab=None, space=HOST)
+def park(x: Array, space: Space) -> Array:
+    """`x`, waiting in host memory. Its type shows `space`, which inside an update is the device."""
+    return park_p.bind(x, slab=None, space=space)
 
 
 def park_slab(gradient: Array, stack: Array, index: Array, slab: Slab) -> Array:

@@ -105,8 +105,11 @@ def _disguise() -> Callable[[Array], Array]:
 
 
 def repeat(turns: int, take_turn: Callable[[Array, Carry], Carry], start: Carry) -> Carry:
+    """A `while` of known length. A `scan` would have a counter of its own, and XLA copies a slice
+    by DMA only if it can compute the index from the one counter that it knows."""
+
     def body(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
         return state[0] + 1, take_turn(*state)
 
-    counted = control_flow.counter(turns), start
-    return lax.while_loop(lambda state: state[0] < turns, body, counted)[1]
+    (zero,) = control_flow.counter_p.bind(jnp.int32(0), count=1, turns=turns)
+    return lax.while_loop(lambda state: state[0] < turns, body, (zero, start))[1]

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from offload_opt._compat import Array, Type
-from offload_opt._compiler.ir.graph import Graph, Node, Value
+from offload_opt._compiler.ir import Graph, Node, Value
 from offload_opt._compiler.tracing import control_flow
 
 View = Callable[[Type], Type] | None

@@ -15,7 +15,8 @@ from jax.extend.source_info_util import SourceInfo
 from offload_opt import _compat
 from offload_opt._backends import hints
 from offload_opt._compat import Array
-from offload_opt._compiler.ir.graph import Graph, Node, Value, renamed
+from offload_opt._compiler.ir import Graph, Node, Value
+from offload_opt._compiler.ir.graph import renamed
 from offload_opt._compiler.tracing import control_flow
 from offload_opt._compiler.tracing.control_flow import counter_p, rarely_changes_p
 
