@@ -205,6 +205,11 @@ def also_whole(stack, x):
     return jax.lax.scan(lambda x, w: dense(x, w + stack[x.argmax() % 4]), x, stack)[0].sum()
 
 
+def watched(stack, x):
+    jax.debug.callback(lambda _: None, stack)
+    return plain_loss(stack, x)
+
+
 def warnings_of(step, stack, tx):
     arguments = stack, offload_opt.abstract_state(tx, stack), jnp.ones((2, 8))
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -219,6 +224,7 @@ def warnings_of(step, stack, tx):
         (by_hand, "gradients", "to one lax.scan"),
         (in_halves, "gradients", "to one lax.scan"),
         (penalized, "host weights", "inside the scan, on one layer"),
+        (watched, "host weights", "inside the scan, on one layer"),
         (not_rematerialized, "host weights", "around the layer"),
         (jax.checkpoint(plain_loss), "host weights", "around the layer"),
         (jax.checkpoint(plain_loss), "gradients", "around the layer"),

@@ -116,7 +116,7 @@ def _stacks(graph: Graph, stored: Collection[Value], least: float) -> set[Value]
             found |= layered if sum(value.nbytes for value in layered) >= least else set()
         elif node.name in _SLICES and not in_model.isdisjoint(node.outputs):
             found |= layered
-        elif read and all(value in behind or not value.shape for value in node.inputs):
+        elif read and node.outputs and all(v in behind or not v.shape for v in node.inputs):
             behind[node.outputs[0]] = set().union(*map(behind.__getitem__, read))
         behind.update((v, {source}) for v, source in copies.fetched_by(node, stored).items())
     return found
