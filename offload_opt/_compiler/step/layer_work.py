@@ -5,7 +5,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from offload_opt._backends import hints
 from offload_opt._compat import DEVICE, HOST, Array
@@ -253,7 +253,7 @@ class LayerWork:
             known = dict(zip(operands, parts, strict=True))
             for node in nodes:
                 cut = self.cuts[node]
-                xs = [known.get(read, read[0].constant) for read in cut.reads(node)]
+                xs: list[Any] = [known.get(read, read[0].constant) for read in cut.reads(node)]
                 known[node.outputs[0], cut.output] = slicing.run(node, cut, xs, index, self.count)
             return [known[value, self.axes[value]] for value in written + returned]
 

@@ -8,6 +8,7 @@ w1 m1* = update g m* w           ->          g = backward w[i]
 import dataclasses
 from collections.abc import Iterable, Iterator
 
+from offload_opt._compat import Shape
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir import Facts, Graph, Node, Value
 from offload_opt._compiler.ir.graph import ancestors, derived, made_by, read_by
@@ -77,7 +78,9 @@ def _fed_by(graph: Graph, values: list[Value]) -> set[Value]:
 
 def _summed(scan: Node, graph: Graph, markers: list[Node]) -> Iterator[Obstacle]:
     """Gradients that a scan adds up, over micro-batches for one, are finished only at its end."""
-    stacks = {v.shape: v for marker in markers for v in marker.gradients() if len(v.shape) > 2}
+    stacks: dict[Shape, Value] = {}
+    for marker in markers:
+        stacks.update((x.shape, x) for x in marker.gradients() if len(x.shape) > 2)
     sums = [value for value in control_flow.final_carry(scan) if value.shape in stacks]
     reached = _fed_by(graph, sums)
     for value in sums:
