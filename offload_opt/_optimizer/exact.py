@@ -30,8 +30,8 @@ _CHANGED = (
     "every transformation inside: offload(optax.chain(optimizer, later), master_dtype=...)."
 )
 _UNCHECKED = (
-    f"{_CHANGED} These updates are not added to their parameters under the jit that makes them, "
-    "so that cannot be checked. Call tx.apply, or update and optax.apply_updates under one jit."
+    f"{_CHANGED} These updates leave their jit before they are seen to reach their parameters, so "
+    "that cannot be checked. Call tx.apply, or update and optax.apply_updates under one jit."
 )
 _COPIES = ("convert_element_type", "copy", "device_put", "optimization_barrier", "pvary", "reshard")
 """Each result has the numbers of the operand at its position."""
