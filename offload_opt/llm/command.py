@@ -22,7 +22,7 @@ from offload_opt.llm.data import dataset, showing
 from offload_opt.llm.declaring import as_flag
 from offload_opt.llm.job import Job
 from offload_opt.llm.origin import NAME, Origin
-from offload_opt.llm.peft import reading
+from offload_opt.llm.peft import adapting
 from offload_opt.llm.settings import Settings
 
 
@@ -31,7 +31,7 @@ def run(settings: Settings) -> Result | None:
     if not (settings.show_data or settings.plan):
         reporting.require_installed(settings)  # Before any data is downloaded.
     try:
-        settings = preparing.with_files(reading.adopted(settings))
+        settings = preparing.with_files(adapting.adopted(settings))
         if settings.show_data:
             _show(_as_a_run_would(settings))
         elif settings.plan:

@@ -12,7 +12,7 @@ from offload_opt import llm
 from offload_opt.llm.hub import stored
 from offload_opt.llm.hub.pretrained import Pretrained
 from offload_opt.llm.models import lora
-from offload_opt.llm.peft import adapting, modules, reading
+from offload_opt.llm.peft import adapting, modules
 from tests.support.pretrained import conversation, finetune, folder, write
 
 ANSWERS = {"One?": "ab ab", "And two?": "ba", "Three": "abc abc a"}
@@ -137,7 +137,7 @@ def test_a_run_goes_on_from_pefts_adapter_as_pytorch_would(tmp_path, run):
 def test_pefts_adapter_means_the_same_here(tmp_path, name, config):
     base, start = folder(tmp_path / "base", name), tmp_path / "start"
     theirs = trained_by_peft(base, start, r=2, lora_alpha=5, **config)
-    settings = reading.adopted(llm.Settings.of({"text": "a", "from_adapter": start}))
+    settings = adapting.adopted(llm.Settings.of({"text": "a", "from_adapter": start}))
     model, frozen = llm.load(settings.model)
     with stored.opened(Pretrained.open(settings.model)) as weights:
         params = adapting.first_params(settings, model, weights, frozen)

@@ -1,6 +1,7 @@
 """Finds the files that `--text` means by a folder, a glob or a dataset on the Hub."""
 
 import fnmatch
+import functools
 import glob
 import re
 import sys
@@ -89,13 +90,15 @@ def _downloaded(
     name: str, revision: str | None, part: str | None, splits: Sequence[str]
 ) -> list[Path]:
     """Only the chosen files, all of one commit. Without the Hub, the cache's will do."""
+    download = functools.partial(huggingface_hub.snapshot_download, name, repo_type="dataset")
     try:
         # This leaves the list of its files in the cache.
         with huggingface_hub.utils.disable_progress_bars():
-            snapshot = _snapshot(name, revision, ["README.md", ".gitattributes"])
+            small = ["README.md", ".gitattributes"]
+            snapshot = Path(download(revision=revision, allow_patterns=small))
         tree = huggingface_hub.get_cached_repo_tree(name, repo_type="dataset", revision=revision)
         chosen = _chosen(name, sorted(PurePath(x.path) for x in tree), part, splits)
-        _snapshot(name, snapshot.name, [glob.escape(x.as_posix()) for x in chosen])
+        download(revision=snapshot.name, allow_patterns=[glob.escape(x.as_posix()) for x in chosen])
     except InputError:
         raise
     except Exception as error:  # The client raises those of its HTTP library too.
@@ -105,13 +108,6 @@ def _downloaded(
             "dataset, run `hf auth login`."
         ) from None
     return [snapshot / x for x in chosen]
-
-
-def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
-    folder = huggingface_hub.snapshot_download(
-        name, repo_type="dataset", revision=revision, allow_patterns=patterns
-    )
-    return Path(folder)
 
 
 def _chosen(
