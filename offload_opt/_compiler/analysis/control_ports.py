@@ -33,9 +33,10 @@ def find(graph: Graph, ports: Ports) -> dict[Node, Ports]:
 
 
 def host_results(found: Mapping[Node, Ports]) -> set[Value]:
-    return {
-        value for node, ports in found.items() for value in compress(node.outputs, ports.outputs)
-    }
+    results: set[Value] = set()
+    for node, ports in found.items():
+        results.update(compress(node.outputs, ports.outputs))
+    return results
 
 
 def _between(graph: Graph, old: set[Value], new: set[Value]) -> set[Value]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from offload_opt._compiler.ir import Node, Value
+from offload_opt._compiler.ir.graph import read_by
 from offload_opt._compiler.tracing.rowwise import rowwise_p
 
 
@@ -44,7 +45,7 @@ def irreducible(nodes: Sequence[Node], stored: Collection[Value]) -> set[Value]:
     They join two values that both vary with `stored`, or add to a decayed one. With `m` and `v`
     stored, `m / v` and `0.9 * m + g` are such results. `m + g` is not, since `g` may be zero.
     """
-    varying = {value for node in nodes for value in node.inputs if value in stored}
+    varying = {value for value in read_by(nodes) if value in stored}
     decayed: set[Value] = set()
     found: set[Value] = set()
     for node in nodes:

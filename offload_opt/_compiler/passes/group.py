@@ -85,7 +85,8 @@ class _Grouper:
         self.limits = limits = placed.update.strategy.limits
         self.sizes = {t: _size(t.nodes) for t in placed.tasks if placed.uses_link(t.nodes)}
         """Of the tasks that move something."""
-        self.total = sum({task.lane: size for task, size in self.sizes.items()}.values())
+        by_lane = {task.lane: size for task, size in self.sizes.items()}  # A leaf counts once.
+        self.total = sum(by_lane.values())
         share = max(self.total // limits.groups, limits.smallest_group)
         self.group_bytes = min(share, limits.largest_group)
 
@@ -131,7 +132,9 @@ class _Grouper:
         left = {task: split for task in tasks if (split := self._split(task))}
         found: dict[Task, list[Group]] = {}
         for largest in sorted(left, key=self.sizes.__getitem__, reverse=True):
-            count, runs = self._companions(largest, left) if largest in left else (0, {})
+            if largest not in left:  # It shares an earlier loop.
+                continue
+            count, runs = self._companions(largest, left)
             if largest not in runs:
                 continue
             splits = [left.pop(task) for task in runs]
@@ -153,8 +156,9 @@ class _Grouper:
             return None
         runs = self._runs(task.nodes)
         moving = [at for at, run in enumerate(runs) if self.placed.uses_link(run)]
-        if len(moving) != 1 or not rules.can_be_cut(runs[at := moving[0]][0]):
+        if len(moving) != 1 or not rules.can_be_cut(runs[moving[0]][0]):
             return None
+        (at,) = moving
         return _Split(_joined(runs[:at]), runs[at], _joined(runs[at + 1 :]))
 
     def _companions(
@@ -174,6 +178,7 @@ class _Grouper:
         return count, runs
 
     def _group(self, batch: list[Task]) -> Group:
+        """A batch that is over its capacity is one large leaf, which goes in pieces if it can."""
         nodes = _joined(task.nodes for task in batch)
         results, hosted = self.placed.results(nodes), self._is_hosted(nodes)
         size = sum(self.sizes[task] for task in batch)

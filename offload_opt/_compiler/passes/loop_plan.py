@@ -70,9 +70,9 @@ def find(placed: Placement, nodes: list[Node], wanted: int) -> Run | None:
         return None
     shape, known = arrays[0].shape, placed.facts.shards
     shards: list[Shape] = [known[value].shape for value in arrays if value in known]
-    ways = [sharding.visible_devices(arrays[0].aval)] * len(shape)
-    if shards:
-        ways = [math.lcm(*(n // x[axis] for x in shards)) for axis, n in enumerate(shape)]
+    ways = [sharding.visible_devices(arrays[0].aval)] * len(shape)  # Unless the shards are known.
+    for axis, lengths in enumerate(zip(*shards, strict=True)):
+        ways[axis] = math.lcm(*(shape[axis] // length for length in lengths))
     if any(map(rules.is_rowwise, nodes)):
         ways = ways[:-1]  # A row stays whole.
     best, best_count = None, 0

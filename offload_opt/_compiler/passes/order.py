@@ -58,7 +58,8 @@ def _add_group(ledger: Ledger, group: Group, finished: list[_Finished]) -> None:
         ledger.next_inputs = group.next_inputs
     for work in group.work:
         _add(ledger, work)
-    beside, ledger.earlier, ledger.beside, ledger.next_inputs = ledger.beside, [], [], ()
+    beside = ledger.beside
+    ledger.earlier, ledger.beside, ledger.next_inputs = [], [], ()
     # The caller's loop may overwrite what control flow returns. XLA would copy it for a wait.
     is_handed_on = ledger.update.overlapped and any(isinstance(x, Control) for x in group.work)
     if group.results and not is_handed_on:
@@ -149,7 +150,7 @@ def _call(
 ) -> ops.HostCall:
     backend, inputs = ledger.backend, list(operands.values())
     slabs = {value: ledger.slabs[x] for value, x in operands.items() if x in ledger.slabs}
-    marks = backend.marks(proto.MARK, *[proto.SLICES_MARK] * bool(ledger.update.turn))
+    names = [proto.MARK, proto.SLICES_MARK] if ledger.update.turn else [proto.MARK]
     sent = [value for value in region.inputs if value.shape and value not in ledger.host]
     shares_buffers = backend.calls_write_temporaries and backend.uses_pass
     return ops.HostCall(
@@ -158,7 +159,7 @@ def _call(
         region,
         slabs,
         _tiled(ledger, region, [slot.value for slot in inputs if slot.on_host]),
-        {**marks, **ledger.overlap_marks()},
+        {**backend.marks(*names), **ledger.overlap_marks()},
         frozenset(sent if shares_buffers else ()),
     )
 

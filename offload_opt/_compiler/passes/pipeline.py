@@ -19,4 +19,5 @@ def schedule(update: Update, backend: Backend) -> Schedule:
 
 
 def compile_update(update: Update, backend: Backend) -> Program:
-    return pin(order(schedule(update, backend), backend), backend)
+    program = order(schedule(update, backend), backend)
+    return pin(program, backend)

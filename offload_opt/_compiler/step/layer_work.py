@@ -64,6 +64,7 @@ class LayerWork:
         # Work that does not need the scan also stays outside, for any reader after the loop.
         only_here = [*self.gradients, *(x.outputs[0] for x in self.cuts if x in layers.sunk)]
         self.stacks = {v: at for v in only_here if v in wanted and (at := self.axes[v]) is not None}
+        """The results that are written a layer at a time, each with its layer axis."""
         totals = (node for node, cut in self.cuts.items() if cut.output is None)
         self.totals = [node for node in totals if node.outputs[0] in wanted]
         self.buffers = self._choose_buffers(wanted)

@@ -215,7 +215,8 @@ class _Finder:
         for value, _ in leaf.read:
             if not value.host_typed and value in self.maker and self.maker[value].owner:
                 held.add(value)
-        before, after = (sum(v.nbytes for v in values) for values in (leaf.gradients, held))
+        before = sum(value.nbytes for value in leaf.gradients)
+        after = sum(value.nbytes for value in held)
         return after < before or (after == before and leaf.uses_the_host)
 
     def _hindrance(self, leaf: _Leaf) -> Obstacle | None:

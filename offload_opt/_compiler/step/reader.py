@@ -15,6 +15,7 @@ from offload_opt._compat import Array
 from offload_opt._compiler.analysis import copies, slicing
 from offload_opt._compiler.analysis.slicing import Cut
 from offload_opt._compiler.ir import Facts, Graph, Node, Slab, Value
+from offload_opt._compiler.ir.graph import made_by
 from offload_opt._compiler.step import inner_loops
 from offload_opt._compiler.tracing import control_flow, link, replay
 
@@ -59,7 +60,7 @@ class Reader:
         (body,) = self.scan.bodies
         inner = dict(zip(self.scan.outputs, body.outputs, strict=True))
         may_loop = (node for node in body.nodes if "jaxpr" in node.eqn.params)  # Or a remat of one.
-        made = {value for node in may_loop for value in node.outputs}
+        made = set(made_by(may_loop))
         return [stack for stack in stacks if self.inner_loops and inner[stack] in made]
 
     @property
