@@ -8,8 +8,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from offload_opt import _compat
+from offload_opt._compact import Coded, is_coded
 from offload_opt._flat import Path, PyTree, is_array, label
-from offload_opt._state.records import Coded, is_coded
 
 
 def storable(tree: PyTree) -> PyTree:

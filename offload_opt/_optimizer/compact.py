@@ -11,6 +11,7 @@ import optax
 
 from offload_opt import _compat
 from offload_opt._backends import tiles
+from offload_opt._compact import Coded, CompactState, is_coded
 from offload_opt._compat import Array
 from offload_opt._compiler.analysis import rules
 from offload_opt._compiler.ir.graph import Value, makers
@@ -20,7 +21,6 @@ from offload_opt._optimizer import masters, moments
 from offload_opt._optimizer.staging import Traced, weights_in
 from offload_opt._state import codes, known, owners
 from offload_opt._state.options import Options
-from offload_opt._state.records import Coded, CompactState, is_coded
 
 _SMALLEST_BLOCK = 8
 

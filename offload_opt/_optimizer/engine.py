@@ -9,6 +9,7 @@ import numpy as np
 
 from offload_opt import _compat
 from offload_opt._backends import hints
+from offload_opt._compact import CompactState
 from offload_opt._compiler.ir.graph import Value
 from offload_opt._compiler.ir.update import Facts, Sum, Update
 from offload_opt._flat import REAL_NUMBERS, Flat, PyTree
@@ -18,7 +19,6 @@ from offload_opt._optimizer.staging import Traced
 from offload_opt._state import capacity, checks, known, selection
 from offload_opt._state.options import Options
 from offload_opt._state.overrides import Overrides, typed_like
-from offload_opt._state.records import CompactState
 
 _GRADS, _STATE, _PARAMS = range(3)
 

@@ -13,9 +13,9 @@ from jax import lax
 from offload_opt._compat import Array
 from offload_opt._compiler.tracing.control_flow import is_cache_current
 from offload_opt._flat import Path, PyTree, is_array
+from offload_opt._master import Masters, MasterState
 from offload_opt._optimizer import exact
 from offload_opt._state.codes import rounded, scramble
-from offload_opt._state.records import Masters, MasterState
 
 _PRIME = np.uint32(0x01000193)
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from offload_opt import _compat
+from offload_opt._compact import CompactState
 from offload_opt._flat import Flat, label
 from offload_opt._state import known, owners
-from offload_opt._state.records import CompactState
 
 _DIVIDE_THE_STATE = (
     "To divide the state of replicated parameters, tell the optimizer: offload(..., "

@@ -10,10 +10,11 @@ import optax
 
 from offload_opt import _backends, _compat
 from offload_opt._backends import hints
+from offload_opt._compact import Coded, CompactState, is_coded
 from offload_opt._compat import DEVICE, Array
 from offload_opt._flat import Flat, Path, PyTree, label
+from offload_opt._master import Masters, MasterState
 from offload_opt._state import capacity, checks, codes
-from offload_opt._state.records import Coded, CompactState, Masters, MasterState, is_coded
 from offload_opt._state.transfers import abstract_state, is_placed, put
 
 _ELEMENTS = 2**26

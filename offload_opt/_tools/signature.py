@@ -30,7 +30,9 @@ class Leaf:
 
 def leaves(tree: PyTree, shardings: PyTree) -> list[Leaf]:
     def is_optax_state(node: object) -> bool:
-        return type(node).__module__.startswith(("optax.", "offload_opt._state.records"))
+        return type(node).__module__.startswith(
+            ("optax.", "offload_opt._master", "offload_opt._compact")
+        )
 
     by_path = {tuple(path): x for path, x in jax.tree.leaves_with_path(shardings)}
     found = []

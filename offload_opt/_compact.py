@@ -1,23 +1,9 @@
-"""The state of an optimizer with `master_dtype` or `state_bits`. Checkpoints hold these fields."""
+"""The state of an optimizer with `state_bits`. Users' pickles name this module: it stays here."""
 
 from typing import NamedTuple
 
 import jax
 import optax
-
-
-class Masters(NamedTuple):
-    weights: optax.Params
-    """Shaped like the parameters, with None where a parameter is wide enough already."""
-    fingerprint: jax.Array
-    """Of the parameters as the last step left them."""
-
-
-class MasterState(NamedTuple):
-    """The state of an optimizer with `master_dtype`."""
-
-    inner: optax.OptState
-    master: Masters
 
 
 class Coded(NamedTuple):
