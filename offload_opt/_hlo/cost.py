@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from offload_opt._compat import Shape
-from offload_opt._hlo.view import Computation, Instruction
+from offload_opt._hlo.view import Computation, Instruction, reached
 
 _READS_A_PART = ("slice", "dynamic-slice", "gather")
 _WRITES_A_PART = {"dynamic-update-slice": (1,), "scatter": (-1, -1)}
@@ -31,16 +31,10 @@ def flops(i: Instruction) -> int:
         return _attention_flops(i)
     if i.op == "fusion":
         return sum(map(flops, i.callees[0].instructions))
-    if i.op == "dot":
-        axes = i.message.dot_dimension_numbers.lhs_contracting_dimensions
-    elif i.op == "convolution":
-        axes = [i.message.convolution_dimension_numbers.input_feature_dimension]
-    elif i.is_matmul and (gemm := i.config.get("gemm_backend_config")):
-        axes = map(int, gemm["dot_dimension_numbers"].get("lhs_contracting_dimensions", ()))
-    else:
+    if (axes := i.contracted_axes) is None:
         return 0
     # A library's second result is its workspace.
-    return matmul_flops(i.operand().results[0].dims, axes, i.results[0].dims)
+    return matmul_flops(i.operands[0].shape.dims, axes, i.results[0].dims)
 
 
 def bfloat16_flops(i: Instruction, *, has_fp8: bool) -> float:
@@ -52,7 +46,7 @@ def bfloat16_flops(i: Instruction, *, has_fp8: bool) -> float:
     if i.is_hand_written:
         return count / _HAND_WRITTEN_SHARE
     # Tensor cores take 8-bit operands at twice the rate, and float32, as TF32, at half of it.
-    bits = max(operand.results[0].bits for operand in i.operands[:2])
+    bits = max(operand.shape.bits for operand in i.operands[:2])
     return count * max(bits, 8 if has_fp8 else 16) / 16
 
 
@@ -64,7 +58,7 @@ def _attention_flops(call: Instruction) -> int:
     pairs = queries * seen
     if "CAUSAL" in config.get("mask_type", ""):  # The kernel skips what the mask hides.
         pairs -= min(queries, seen) ** 2 // 2
-    key_width, value_width = (x.results[0].dims[-1] for x in call.operands[1:3])
+    key_width, value_width = (x.shape.dims[-1] for x in call.operands[1:3])
     # The backward call computes the scores again, and two gradients for each forward matmul.
     over_keys, over_values = (3, 2) if "Backward" in call.target else (1, 1)
     return 2 * batch * heads * pairs * (over_keys * key_width + over_values * value_width)
@@ -97,11 +91,7 @@ def _bytes_of_a_pass(code: Computation) -> int:
             written = _WRITES_A_PART.get(i.op)
             pieces += [i.operands[at] for at in written] if written else [i]
     results = code.root.operands if code.root.op == "tuple" else [code.root]
-    ports = [
-        i
-        for i in (*(i for i in code.instructions if i.op == "parameter"), *results)
-        if _unshaped(i) not in skipped
-    ]
+    ports = [i for i in (*code.parameters, *results) if _unshaped(i) not in skipped]
     return sum(x.nbytes for i in (*pieces, *ports) for x in i.results if x.dims)
 
 
@@ -109,12 +99,9 @@ def _reread_bytes(code: Computation) -> int:
     """A second loop makes the device's results from the new slices, which it reads again."""
     results = code.root.operands if code.root.op == "tuple" else []
     written = {_unshaped(i.operands[1]) for i in results if i.op == "dynamic-update-slice"}
-    seen, pending = set(), [i for i in results if i.op != "dynamic-update-slice"]
-    while pending:
-        if (i := pending.pop()) not in seen:
-            seen.add(i)
-            pending += [] if i in written else i.operands
-    return sum(i.results[0].nbytes for i in seen & written)
+    for_device = [i for i in results if i.op != "dynamic-update-slice"]
+    read = reached(for_device, lambda i: () if i in written else i.operands)
+    return sum(i.results[0].nbytes for i in read & written)
 
 
 def _unshaped(i: Instruction) -> Instruction:

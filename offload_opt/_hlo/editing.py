@@ -1,113 +1,175 @@
-"""Small edits that several rewrites make."""
+"""Adds and removes the nodes of a `view`, and writes it back as XLA's proto.
 
-import collections
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+A rewrite assigns an instruction's plain attributes itself. It ends with `sort` if it added an
+edge, or with `settle` if the schedule or a computation's signature has to follow.
+"""
 
-from offload_opt._hlo import scheduler
-from offload_opt._hlo.proto import Message
+import copy
+import graphlib
+import itertools
+from collections.abc import Collection, Iterable
 
+from offload_opt._hlo import proto, scheduler
+from offload_opt._hlo.shapes import Shape
+from offload_opt._hlo.view import Alias, Computation, Instruction, Module, reached
 
-def users(instructions: Iterable[Message]) -> dict[int, list[Message]]:
-    found = collections.defaultdict(list)
-    for instruction in instructions:
-        for operand in dict.fromkeys(instruction.operand_ids):
-            found[operand].append(instruction)
-    return found
-
-
-def parameters(computation: Message) -> list[Message]:
-    found = (i for i in computation.instructions if i.opcode == "parameter")
-    return sorted(found, key=lambda i: i.parameter_number)
+_MUST_ALIAS = 2
 
 
-def ends(computation: Message) -> dict[int, int]:
-    """For each start of asynchronous work, the instruction that waits for it."""
-    instructions, found = {i.id: i for i in computation.instructions}, {}
-    for done in computation.instructions:
-        if done.opcode.endswith("-done"):
-            start = instructions[done.operand_ids[0]]
-            while start.opcode == "async-update":
-                start = instructions[start.operand_ids[0]]
-            if start.opcode not in ("get-tuple-element", "parameter"):  # As from an earlier turn.
-                found[start.id] = done.id
-    return found
+def add(
+    computation: Computation,
+    name: str,
+    op: str,
+    shape: Shape,
+    operands: Iterable[Instruction] = (),
+    index: int = 0,
+) -> Instruction:
+    """A new instruction. `{id}` in its `name` stands for its id."""
+    new = Instruction(proto.new("Instruction", opcode=op), computation)
+    new.shape, new.index = shape, index
+    return _enter(new, name, operands)
 
 
-def upstream(ids: Iterable[int], instructions: Mapping[int, Message]) -> set[int]:
-    """`ids`, and all that must run before them."""
-    found, pending = set(), list(ids)
-    while pending:
-        if (this := pending.pop()) not in found:
-            found.add(this)
-            pending += scheduler.sources(instructions[this])
-    return found
+def add_copy(
+    computation: Computation, like: Instruction, operands: Iterable[Instruction]
+) -> Instruction:
+    """An instruction that does to `operands` what `like` does to its own."""
+    new = copy.copy(like)
+    new.parent, new.operands, new.users, new.waits_for = computation, (), [], []
+    return _enter(new, like.name.partition(".")[0] + ".{id}", operands)
 
 
-def append(
-    computation: Message, like: Message, ids: Iterator[int], operands: Sequence[int]
-) -> Message:
-    """Adds a copy of `like` that reads `operands`."""
-    computation.instructions.append(like)
-    copy = computation.instructions[-1]
-    copy.id, copy.operand_ids[:], copy.control_predecessor_ids[:] = next(ids), operands, []
-    copy.name = f"{like.name.partition('.')[0]}.{copy.id}"
-    return copy
+def add_loop(
+    computation: Computation,
+    name: str,
+    body: Computation,
+    operands: Iterable[Instruction],
+    named_after: Instruction | None = None,
+) -> Instruction:
+    """A fusion that runs `body` for each element, with the source line of `named_after`."""
+    loop = add(computation, name, "fusion", body.root.shape, operands)
+    loop.message.fusion_kind, loop.callees = "kLoop", (body,)
+    if named_after:
+        loop.message.metadata.CopyFrom(named_after.message.metadata)
+    return loop
 
 
-def sequences(module: Message) -> dict[int, Message]:
-    """For each scheduled computation, the ids of its instructions in the order that they run."""
-    return {x.computation_id: x.sequence.instruction_ids for x in module.schedule.orders}
+def _enter(new: Instruction, name: str, operands: Iterable[Instruction]) -> Instruction:
+    new.set_operands(operands)
+    new.id = next(new.parent.unused_ids)
+    new.name = name.replace("{id}", str(new.id))
+    new.parent.listed.append(new)
+    return new
 
 
-def device_schedules(module: Message) -> Iterator[tuple[Message, Message]]:
-    """The entry and the bodies of its control flow, each with its order, which can be edited."""
-    computations, orders = {c.id: c for c in module.computations}, sequences(module)
-    pending = [module.entry_computation_id]
-    seen = set(pending)
-    while pending:
-        computation = computations[pending.pop()]
-        yield computation, orders[computation.id]
-        for i in computation.instructions:
-            if i.opcode in ("call", "conditional", "while"):
-                pending += [x for x in i.called_computation_ids if x not in seen]
-                seen.update(i.called_computation_ids)
+def replace(i: Instruction, op: str, operand: Instruction, index: int = 0) -> None:
+    """Makes it another operation. It keeps its name, its shape and its users, and nothing else."""
+    i.message, i.op, i.index = proto.new("Instruction"), op, index
+    i.backend_config, i.aliases, i.callees, i.waits_for = b"", (), (), []
+    i.set_operands([operand])
 
 
-def sort(computation: Message, dropped: Container[int] = ()) -> None:
-    """Lists operands before their users again, without the instructions that are `dropped`.
-
-    XLA reads a computation in this order. The order that it runs in is its schedule.
-    """
-    kept = [i for i in computation.instructions if i.id not in dropped]
-    order = scheduler.schedule(kept, scheduler.FirstCome())
-    place = {this: at for at, this in enumerate(order)}
-    computation.instructions.sort(key=lambda i: place.get(i.id, len(order)))
-    del computation.instructions[len(order) :]
+def operation(i: Instruction) -> bytes:
+    """Equal for two instructions, as XLA made them, that give the same from the same operands."""
+    bare = copy.deepcopy(i.message)
+    for field in ("name", "id", "metadata", "frontend_attributes", "backend_config"):
+        bare.ClearField(field)
+    del bare.operand_ids[:], bare.control_predecessor_ids[:]
+    return bare.SerializeToString(deterministic=True)
 
 
-def settle(computation: Message, sequence: Message | None, dropped: Iterable[int] = ()) -> None:
-    """After edits: removes `dropped`, and mends the schedule with as few moves as it takes."""
-    sort(computation, set(dropped))
-    computation.ClearField("program_shape")
-    if sequence is not None:
-        sequence[:] = scheduler.schedule(computation.instructions, scheduler.Following(sequence))
+def new_computation(module: Module, name: str) -> Computation:
+    number = max(computation.id for computation in module.computations) + 1
+    new = Computation(proto.new("Computation", name=f"{name}.{number}", id=number), module)
+    module.computations.append(new)
+    return new
 
 
-def drop_unused_computations(module: Message) -> None:
-    computations = {c.id: c for c in module.computations}
-    place: dict[int, int] = {}
+def successor(old: Computation) -> Computation:
+    """An empty computation with the name and the ids of `old`, which must lose its callers."""
+    old.message.ClearField("program_shape")
+    new = Computation(old.message, old.module)
+    new.unused_ids = itertools.count(min(i.id for i in old.listed))
+    return new
 
-    def place_after_callees(this: int) -> None:
-        for instruction in computations[this].instructions:
-            for callee in instruction.called_computation_ids:
-                if callee not in place:
-                    place_after_callees(callee)
-        place[this] = len(place)
 
-    place_after_callees(module.entry_computation_id)
-    module.computations.sort(key=lambda c: place.get(c.id, len(place)))
-    del module.computations[len(place) :]
-    orders = module.schedule.orders
-    for at in reversed(range(len(orders))):
-        if orders[at].computation_id not in place:
-            del orders[at]
+def donate(module: Module, alias: Alias) -> None:
+    module.donations.append(alias)
+    module.message.input_output_alias.entries.add(
+        output_shape_index=alias.result, parameter_number=alias.operand, kind=_MUST_ALIAS
+    )
+
+
+def sort(computation: Computation, dropped: Collection[Instruction] = ()) -> None:
+    """Lists each instruction after its sources again, without those that are `dropped`."""
+    for i in dropped:
+        i.set_operands(())
+    kept = [i for i in computation.listed if i not in dropped]
+    computation.listed = list(scheduler.graph_of(kept).static_order())
+
+
+def settle(computation: Computation, dropped: Collection[Instruction] = ()) -> None:
+    """Sorts, and mends the schedule with as few moves as it takes."""
+    sort(computation, dropped)
+    computation.message.ClearField("program_shape")  # XLA works it out again.
+    if computation.schedule:
+        policy = scheduler.Following(computation.schedule)
+        computation.schedule = scheduler.schedule(computation.listed, policy)
+
+
+def drop_unused_computations(module: Module) -> None:
+    """It also lists each computation after its callees, as XLA reads them."""
+
+    def callees(computation: Computation) -> list[Computation]:
+        return [callee for i in computation.listed for callee in i.callees]
+
+    used = sorted(reached([module.entry], callees), key=lambda computation: computation.id)
+    graph = graphlib.TopologicalSorter({computation: callees(computation) for computation in used})
+    module.computations = list(graph.static_order())
+    vars(module).pop("callers", None)  # It is cached.
+
+
+def serialize(module: Module) -> bytes:
+    message = copy.deepcopy(module.message)
+    del message.computations[:]
+    if module.is_scheduled:
+        del message.schedule.orders[:]
+    for computation in module.computations:
+        message.computations.append(computation.message)
+        written = message.computations[-1]
+        written.name, written.root_id = computation.name, computation.root.id
+        del written.instructions[:]
+        for i in computation.listed:
+            written.instructions.append(i.message)
+            _write(i, written.instructions[-1])
+        if computation.schedule:
+            order = message.schedule.orders.add(computation_id=computation.id)
+            order.sequence.instruction_ids[:] = [i.id for i in computation.schedule]
+    return message.SerializeToString()
+
+
+def _write(i: Instruction, message: proto.Message) -> None:
+    """Puts all that an edit can change into a copy of the instruction's message."""
+    message.id, message.name, message.opcode = i.id, i.name, i.op
+    message.backend_config = i.backend_config
+    message.shape.CopyFrom(i.shape.message)
+    message.parameter_number = i.index if i.op == "parameter" else 0
+    message.tuple_index = i.index if i.op == "get-tuple-element" else 0
+    if i.op == "dynamic-slice":
+        message.dynamic_slice_sizes[:] = i.shape.dims
+    message.operand_ids[:] = [x.id for x in i.operands]
+    message.control_predecessor_ids[:] = [x.id for x in i.waits_for]
+    message.called_computation_ids[:] = [x.id for x in i.callees]
+    del message.output_operand_aliasing[:]
+    for result, operand, part in i.aliases:
+        message.output_operand_aliasing.add(
+            output_shape_index=result, operand_index=operand, operand_shape_index=part
+        )
+
+    # When XLA takes a module back from a pass, the numbers of stack frames no longer match its
+    # table, and name other lines. It also compiles host code without the table, and logs each
+    # frame that it misses. This can go when `test_lines_survive_the_pass` passes without it.
+    if frame := message.metadata.stack_frame_id:
+        if line := i.parent.module.users_line(frame):
+            message.metadata.source_file, message.metadata.source_line = line
+        message.metadata.ClearField("stack_frame_id")

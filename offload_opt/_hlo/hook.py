@@ -12,7 +12,7 @@ import jax
 from jax.extend import xla
 
 from offload_opt import _compat
-from offload_opt._hlo import proto, sources
+from offload_opt._hlo import editing, proto
 from offload_opt._hlo.device import (
     buffers,
     dma,
@@ -23,10 +23,12 @@ from offload_opt._hlo.device import (
     slice_writes,
 )
 from offload_opt._hlo.host import in_place, loops, slice_code, threads
-from offload_opt._hlo.proto import Message
+from offload_opt._hlo.view import Module
 
 VARIABLE = "OFFLOAD_OPT_XLA_PASS"
-Stage = tuple[xla.PipelineStage, Callable[[Message], bool]]
+Edit = Callable[[Module], Module | None]
+"""Returns the module for XLA to go on with, or None to leave XLA's own as it is."""
+Stage = tuple[xla.PipelineStage, Edit]
 
 _registered: set[str] = set()
 _lock = threading.Lock()
@@ -76,16 +78,13 @@ def register(platform: str, stages: Sequence[Stage]) -> bool:
     return True
 
 
-def _rewrite(edit: Callable[[Message], bool], serialized: bytes) -> bytes | None:
-    """XLA calls this for every module that it compiles. None leaves the module as it is."""
+def _rewrite(edit: Edit, serialized: bytes) -> bytes | None:
+    """XLA calls this for every module that it compiles."""
     if proto.MARK.encode() not in serialized:
         return None
     try:
-        module = proto.Module.FromString(serialized)
-        if not edit(module):
-            return None
-        sources.spell_out(module)
-        return module.SerializeToString()
+        edited = edit(Module(serialized))
+        return edited and editing.serialize(edited)
     except Exception as error:
         raise RuntimeError(
             f"offload_opt's XLA pass failed on JAX {jax.__version__}: {error!r}. Please report "
@@ -93,32 +92,30 @@ def _rewrite(edit: Callable[[Message], bool], serialized: bytes) -> bytes | None
         ) from error
 
 
-def _before_scheduling(module: Message) -> bool:
-    if in_place.is_announced(module):
-        in_place.declare(module)
-        if not slice_code.rebuild(module, in_place.pairs(module)):
-            in_place.apply(module, loops.merge(module))
+def _before_scheduling(module: Module) -> Module | None:
+    if pairs := in_place.declare(module):
+        if not slice_code.rebuild(module, pairs):
+            in_place.apply(module, pairs, loops.merge(module))
         threads.partition(module, cores())
-        return True
+        return module
     # A TPU's own program is scheduled already. Its host code comes later, in modules of its own.
-    if module.HasField("schedule") or not signature.keep_results(module):
-        return False
+    if module.is_scheduled or not signature.keep_results(module):
+        return None
     if buffers.share(module):
         signature.keep_parameters(module)
-        return True
+        return module
     loops.merge(module)
-    return threads.partition(module, cores())
+    return module if threads.partition(module, cores()) else None
 
 
-def _after_scheduling(module: Message) -> bool:
-    opcodes = {i.opcode for c in module.computations for i in c.instructions}
-    if opcodes.isdisjoint(("async-start", "copy-start")):  # Such as host code.
-        return False
-    as_xla_left_it = proto.Module.FromString(module.SerializeToString())
+def _after_scheduling(module: Module) -> Module | None:
+    if not any(i.op in ("async-start", "copy-start") for i in module.instructions()):
+        return None  # Such as host code.
     _reschedule(module)
+    faults = hazards.faults(module)
     # Sharing is overestimated, so XLA's own order can seem to have faults too.
-    if (faults := hazards.faults(module)) and (faults := faults - hazards.faults(as_xla_left_it)):
-        module.CopyFrom(as_xla_left_it)
+    if faults and (faults := faults - hazards.faults(Module(module.source))):
+        module = Module(module.source)
         warnings.warn(
             f"offload_opt's XLA pass made an unsafe schedule for {module.name} ({min(faults)}), so "
             "the step keeps XLA's order. Results are right, but it is slower and may need more "
@@ -127,17 +124,17 @@ def _after_scheduling(module: Message) -> bool:
         )
     dma.fix_offsets(module)
     in_place.announce(module)
-    return True
+    return module
 
 
-def _reschedule(module: Message) -> None:
+def _reschedule(module: Module) -> None:
     overlap.give_fetches_buffers(module)
     added = hazards.pin(module)  # What follows moves instructions, and looks only at edges.
     slice_writes.move_into_calls(module)
     lifetimes.shorten(module)
     has_overlap = overlap.reorder(module)
     lifetimes.delay_fills(module)
-    hazards.unpin(module, added)
+    hazards.unpin(added)
     if has_overlap:
         overlap.forbid_recomputation(module)
 

@@ -3,8 +3,6 @@
 Only the fields that we use are declared. Protobuf carries all others along unchanged.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -21,9 +19,6 @@ VERSION_MARK = f"{MARK}_version"
 """Only puts the pass's version into a program."""
 RARE_SCOPE = "offload_rare"
 """Names a rare `cond` in compiled code, for `audit` and for profiles."""
-TUPLE = 13
-"""The `element_type` of a tuple."""
-_HOST_SPACE = 5
 
 Message = Any
 
@@ -121,7 +116,7 @@ _SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
 }
 
 
-def _module_class() -> Any:
+def _declared() -> descriptor_pool.DescriptorPool:
     field = descriptor_pb2.FieldDescriptorProto
     scalars = {"int64": field.TYPE_INT64, "string": field.TYPE_STRING, "bytes": field.TYPE_BYTES}
     file = descriptor_pb2.FileDescriptorProto(name="hlo.proto", syntax="proto3")
@@ -138,34 +133,11 @@ def _module_class() -> Any:
             )
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Module"))
+    return pool
 
 
-Module = _module_class()
+_POOL = _declared()
 
 
-def is_marked(instruction: Message, mark: str = MARK) -> bool:
-    return mark_of(instruction, mark) is not None
-
-
-def mark_of(instruction: Message, mark: str) -> str | None:
-    return next((x.value for x in instruction.frontend_attributes.entries if x.key == mark), None)
-
-
-def is_on_host(shape: Message, index: Sequence[int]) -> bool:
-    """Whether the array at `index` in a tuple's shape is in host memory."""
-    for position in index:
-        shape = shape.tuple_shapes[position]
-    return shape.layout.memory_space == _HOST_SPACE
-
-
-def entry(module: Message) -> Message:
-    return next(c for c in module.computations if c.id == module.entry_computation_id)
-
-
-def root(computation: Message) -> Message:
-    return next(i for i in computation.instructions if i.id == computation.root_id)
-
-
-def unused_ids(computation: Message) -> Iterator[int]:
-    return itertools.count(max(i.id for i in computation.instructions) + 1)
+def new(kind: str, **fields: object) -> Message:
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(kind))(**fields)

@@ -9,14 +9,11 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from offload_opt._compat import HOST_KIND, Shape
-from offload_opt._flat import label
 from offload_opt._hardware import chips, rates
 from offload_opt._hlo import view
 from offload_opt._tools import signature, timeline
 from offload_opt._tools.peak import report
 from offload_opt._tools.peak.roles import STATE, Argument
-from offload_opt._tools.signature import Leaf
 from offload_opt._units import format_bytes, printable
 
 KINDS = ("state_on_device", "stack_on_device", "not_in_place", "host_collective", "host_transpose")
@@ -102,20 +99,21 @@ def audit(compiled: Any, *, min_size: int = _MIN_SIZE) -> Audit:
       >>> [finding.kind for finding in report.findings]  # The state was not donated.
       ['not_in_place']
     """
-    if not (hasattr(compiled, "runtime_executable")):
+    if not hasattr(compiled, "runtime_executable"):
         raise TypeError(
             f"audit needs a compiled step, not {type(compiled).__name__}. "
             "Pass jit(step).lower(*args).compile()."
         )
     executable = compiled.runtime_executable()
     module = view.Module.of(executable)
-    given = signature.leaves(compiled.args_info, compiled.input_shardings)
-    returned = signature.leaves(compiled.out_info, compiled.output_shardings)
-    peak = None
-    if module.is_for_gpu:
-        peak = report.of(module, view.peak_bytes(executable), signature.inferred(given, returned))
-    findings = _signature_findings(given, returned, min_size, module)
-    return of_module(module, findings, _replay(module, executable), peak)
+    given, returned = signature.inferred(compiled)
+    findings = [*state_findings(given, min_size), *state_findings(returned, min_size)]
+    if not module.host_parameters():  # As on the CPU, where only JAX knows what is on the host.
+        findings += _undonated(given, returned)
+    if not module.is_for_gpu:
+        return of_module(module, findings, None, None)
+    peak = report.of(module, view.peak_bytes(executable), given)
+    return of_module(module, findings, timeline.replay(module, _speeds(executable)), peak)
 
 
 def of_module(
@@ -126,8 +124,8 @@ def of_module(
 ) -> Audit:
     """Adds what the program alone shows. `plan` has one too, but no compiled step of JAX's."""
     calls = module.host_calls()
-    findings = (*signature_findings, *_stacks_on_device(peak), *code_findings(module))
-    overlapped = sum(call.beside_matmul for call in calls)
+    findings = (*signature_findings, *_stacks_on_device(peak), *_code_findings(module))
+    overlapped = sum(any(i.is_matmul for i in call.beside()) for call in calls)
     return Audit(findings, module.link_bytes(), len(calls), overlapped, modelled, peak)
 
 
@@ -142,9 +140,7 @@ def _stacks_on_device(peak: report.Peak | None) -> Iterator[Finding]:
         )
 
 
-def _replay(module: view.Module, executable: Any) -> timeline.Timeline | None:
-    if not module.is_for_gpu:
-        return None
+def _speeds(executable: Any) -> timeline.Speeds:
     devices = getattr(executable, "local_devices", list)()  # A compiler alone has none.
     kind = devices[0].device_kind if devices else "this GPU"
     if (chip := chips.identify(kind)) is None:
@@ -152,16 +148,15 @@ def _replay(module: view.Module, executable: Any) -> timeline.Timeline | None:
             f"offload_opt has no figures for {kind}, so the step is timed as on an A100.",
             stacklevel=3,
         )
-    return timeline.replay(
-        module, timeline.Speeds.of(chip or chips.find("A100"), rates.of_chip(chip))
-    )
+    return timeline.Speeds.of(chip or chips.find("A100"), rates.of_chip(chip))
 
 
-def code_findings(module: view.Module) -> Iterator[Finding]:
+def _code_findings(module: view.Module) -> Iterator[Finding]:
     given = module.host_parameters()
-    copied = [array for _, array, in_place in given if not in_place]
+    copied = [array for array, in_place in given if not in_place]
+    returned = sum(x.on_host for x in module.declared_result.arrays.values())
     # Frozen weights are only read. A step that holds something twice has a result in a new buffer.
-    if copied and len(module.host_results()) > len(given) - len(copied):
+    if copied and returned > len(given) - len(copied):
         yield _not_in_place(
             f"{len(copied)} host arguments, {format_bytes(sum(a.nbytes for a in copied))},"
         )
@@ -188,16 +183,8 @@ def _not_in_place(what: str) -> Finding:
 
 
 def state_findings(arguments: Sequence[Argument], min_size: int = _MIN_SIZE) -> Iterator[Finding]:
-    on_device = (x for x in arguments if x.part == STATE and not x.on_host)
-    return _state_on_device([x.name for x in on_device if _is_large(x.shape, min_size)])
-
-
-def _is_large(shape: Shape, min_size: int) -> bool:
-    return bool(shape) and math.prod(shape) >= min_size
-
-
-def _state_on_device(names: Sequence[str]) -> Iterator[Finding]:
-    if names:
+    on_device = [x for x in arguments if x.part == STATE and x.shape and not x.on_host]
+    if names := [x.name for x in on_device if math.prod(x.shape) >= min_size]:
         yield Finding(
             "state_on_device",
             f"{len(names)} leaves of optimizer state are in device memory, such as {names[0]}. "
@@ -206,15 +193,8 @@ def _state_on_device(names: Sequence[str]) -> Iterator[Finding]:
         )
 
 
-def _signature_findings(
-    given: Sequence[Leaf], returned: Sequence[Leaf], min_size: int, module: view.Module
-) -> Iterator[Finding]:
-    for root, leaves in (("args", given), ("results", returned)):
-        on_device = (x for x in leaves if x.is_state and x.memory_kind not in (None, HOST_KIND))
-        large = (x for x in on_device if _is_large(x.array.shape, min_size))
-        yield from _state_on_device([label(root, x.path[root == "args" :]) for x in large])
-    undonated = [x for x in given if x.memory_kind == HOST_KIND and not x.array.donated]
-    donated = sum(x.memory_kind == HOST_KIND for x in given) - len(undonated)
-    has_new_buffers = sum(x.memory_kind == HOST_KIND for x in returned) > donated
-    if undonated and has_new_buffers and not module.host_parameters():
-        yield _not_in_place(f"{len(undonated)} host arguments")
+def _undonated(given: Sequence[Argument], returned: Sequence[Argument]) -> Iterator[Finding]:
+    is_donated = [x.is_donated for x in given if x.on_host]
+    has_new_buffers = sum(x.on_host for x in returned) > sum(is_donated)
+    if has_new_buffers and not all(is_donated):
+        yield _not_in_place(f"{is_donated.count(False)} host arguments")

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from offload_opt._hardware.chips import Chip
 from offload_opt._hardware.rates import Rates
 from offload_opt._hlo import cost
-from offload_opt._hlo.view import Computation, Instruction, Module
+from offload_opt._hlo.view import BOOKKEEPING, CONTROL_FLOW, Computation, Instruction, Module
 from offload_opt._tools.bookings import Bookings
 
 _LAUNCH_SECONDS = 3e-6
@@ -137,20 +137,17 @@ class _Clock:
         self.on_the_device, self.around_ram = Bookings(), Bookings()
         self.events: list[Event] = []
         self.crossing_seconds = 0.0
-        self.crosses_in_kernel = functools.cache(lambda i: i.crosses_in_kernel)
-        self.crosses_in_a_branch = functools.cache(lambda i: any(x.link_bytes for x in i.callees))
+        # A loop's instructions come up again in each of its turns.
+        self.crosses_in_kernel = functools.cache(_crosses_in_kernel)
         self.is_for_device_alone = functools.cache(_is_for_device_alone)
-        self.slowest = functools.cache(self._slowest_branch)
+        self.callee = functools.cache(self._callee)
         self.stages = functools.cache(lambda i: _stages(i, speeds))
-        self.turns = functools.cache(lambda i: i.turns if i.op == "while" else 1)
 
     def run(self, computation: Computation) -> None:
         ends: dict[Instruction | None, float] = {}
         for i in computation.instructions:
-            if i.op in ("while", "call"):
-                self._repeat(i.callees[0], self.turns(i))
-            elif i.op == "conditional":
-                self.run(i.usual_branch() if self.crosses_in_a_branch(i) else self.slowest(i))
+            if i.op in CONTROL_FLOW:
+                self._repeat(self.callee(i), i.turns)
             elif i in ends:
                 self.free[DEVICE] = max(self.free[DEVICE], ends[i])
             else:
@@ -164,13 +161,17 @@ class _Clock:
                 else:
                     self.free[DEVICE] = now
 
-    def _slowest_branch(self, conditional: Instruction) -> Computation:
+    def _callee(self, caller: Instruction) -> Computation:
+        """Among branches that move nothing, the slowest counts, unless that is rare."""
+        if caller.op != "conditional" or any(x.link_bytes for x in caller.callees):
+            return caller.usual_callee
+
         def seconds(branch: Computation) -> float:
             clock = _Clock(self.speeds)
             clock.run(branch)
             return clock.free[DEVICE]
 
-        return (min if conditional.is_rare else max)(conditional.callees, key=seconds)
+        return (min if caller.is_rare else max)(caller.callees, key=seconds)
 
     def _hold_device(self, kernel: Instruction, *, until: float) -> None:
         """A kernel takes the device's cores on any stream, so no other runs until it ends."""
@@ -184,9 +185,7 @@ class _Clock:
             before = self.free[DEVICE]
             self.run(body)
             rest = (turns - 1) * (self.free[DEVICE] - before)
-            self.free[DEVICE] = self._use(
-                _Stage(DEVICE, rest), body.message.name, self.free[DEVICE]
-            )
+            self.free[DEVICE] = self._use(_Stage(DEVICE, rest), body.name, self.free[DEVICE])
             return
         for turn in range(turns):
             before, busy, crossing = self.free[DEVICE], dict(self.busy), self.crossing_seconds
@@ -218,6 +217,19 @@ def _is_for_device_alone(body: Computation) -> bool:
     return not any(i.is_host_call or i.link_bytes for i in work)
 
 
+def _crosses_in_kernel(i: Instruction) -> bool:
+    """Whether its `link_bytes` are moved by the device's cores, and not by DMA.
+
+    DMA copies a whole array, or a slice whose offset XLA has noted for each turn of a loop.
+    """
+    if not i.link_bytes or i.is_host_call:
+        return False
+    work = [x for x in (i, *i.inside()) if not x.callees and x.op not in BOOKKEEPING]
+    return not all(
+        x.op in ("copy", "copy-start") or "dynamic_slice_config" in x.config for x in work
+    )
+
+
 def _stages(i: Instruction, speeds: Speeds) -> list[_Stage]:
     """The resources that an instruction needs, in turn, and for how long."""
 
@@ -227,9 +239,7 @@ def _stages(i: Instruction, speeds: Speeds) -> list[_Stage]:
 
     link = i.link_bytes
     if i.is_host_call:
-        out = sum(
-            x.nbytes for operand in i.operands for x in operand.results if x.dims and not x.on_host
-        )
+        out = sum(x.device_bytes for operand in i.operands for x in operand.results if x.dims)
         back = link - out
         # A result has a buffer of its own, which the CPU reads before it writes there.
         computed = cost.host_bytes(i) + back

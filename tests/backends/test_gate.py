@@ -45,9 +45,9 @@ def test_a_sound_pass_is_checked_once_and_used(monkeypatch):
 
 
 def subtracts(module, _):
-    for step in (i for c in module.computations for i in c.instructions):
-        if step.opcode == "add" and proto.is_marked(step) and step.shape.dimensions:
-            step.opcode = "subtract"
+    for step in module.instructions():
+        if step.op == "add" and step.mark(proto.MARK) and step.shape.dims:
+            step.op = "subtract"
     return True
 
 

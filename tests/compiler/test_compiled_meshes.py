@@ -21,6 +21,7 @@ from tests.support.compiling import (
     both_targets,
     clipped_adamw,
     compile_step,
+    retiled_bytes,
     skipping,
 )
 
@@ -75,7 +76,7 @@ def compile_square_leaves(name, make):
 def test_leaves_of_one_shape_keep_their_own_shardings(compiler, target, make):
     module = assert_sound(compiler(compile_square_leaves, target, make))
     assert module.link_bytes() == 8 * 2 * 256 * 256 // 4
-    assert not any(call.retiled_bytes for call in module.host_calls())
+    assert not retiled_bytes(module)
 
 
 def compile_backward_pass(name, axes):

@@ -26,6 +26,7 @@ from tests.support.compiling import (
     compile_layers,
     compile_pieces,
     compile_step,
+    retiled_bytes,
     skipping,
 )
 
@@ -58,7 +59,7 @@ def test_link_bytes_a_parameter(compiler, target, options, devices, explicit, li
     module = assert_sound(compiler(compile_apply, target, make, devices, explicit=explicit))
     assert module.link_bytes() == link * MATRICES
     assert bool(module.host_calls()) == (options.get("mode") != "stream")
-    assert not any(call.retiled_bytes for call in module.host_calls())
+    assert not retiled_bytes(module)
 
 
 def test_master_weights_move_four_bytes_unless_reloaded(compiler, target):
@@ -87,8 +88,8 @@ def compile_conditional(name, variant):
 def test_a_conditional_update(compiler, target, variant, inside):
     module = assert_sound(compiler(compile_conditional, target, variant))
     assert len(module.host_calls()) == 1
-    assert any(i.op == "conditional" for i in module.host_code()) == inside
-    assert not any(i.op == "log" for i in module.host_code())
+    assert any(i.op == "conditional" for i in module.code(on_host=True)) == inside
+    assert not any(i.op == "log" for i in module.code(on_host=True))
 
 
 def compile_program(name, program, control_flow, devices):
@@ -147,7 +148,7 @@ def test_a_huge_leaf_goes_in_pieces(compiler, target, devices):
     leaf = 4 * 4 * 1024 * 1024 // devices
     module = assert_sound(executable)
     assert module.link_bytes() == (2 if hosts_pieces(target) else 4) * leaf
-    assert not any(call.retiled_bytes for call in module.host_calls())
+    assert not retiled_bytes(module)
     assert executable.host_peak <= 1.15 * 2 * leaf
     assert executable.device_peak <= 2 * leaf + 8 * 2**20  # Parameter, gradient, a few pieces.
 
@@ -187,7 +188,7 @@ def test_leaves_follow_the_backward_pass_one_at_a_time(compiler, target, row):
     executable = compiler(compile_layers, target, row)
     calls = assert_sound(executable).host_calls()
     assert len(calls) == 9
-    assert sum(call.beside_matmul for call in calls) >= 7
+    assert sum(any(i.is_matmul for i in call.beside()) for call in calls) >= 7
     one_leafs_state = (3 if row == "masters" else 2) * 4 * 4096 * 1024
     assert executable.host_peak - executable.host_arguments <= one_leafs_state
 
@@ -197,7 +198,8 @@ def test_host_calls_run_in_pairs_once_every_gradient_exists(compiler, target):
     executable = compiler(compile_apply, target, clipped_adamw, 1, shapes)
     calls = assert_sound(executable).host_calls()
     assert len(calls) == 16
-    assert sum(call.beside_call for call in calls) >= 12
+    starts_and_ends = {*calls, *(call.done for call in calls)}
+    assert sum(not starts_and_ends.isdisjoint(call.beside()) for call in calls) >= 12
     assert executable.host_peak <= 1.15 * executable.host_arguments
 
 

@@ -107,8 +107,8 @@ def test_every_order_that_frees_memory_early_is_right(monkeypatch):
 
 def test_a_step_whose_schedule_fails_the_check_still_trains_rightly(monkeypatch):
     def runs_backwards(module):
-        for order in module.schedule.orders:
-            order.sequence.instruction_ids.reverse()
+        for computation in module.computations:
+            computation.schedule.reverse()
 
     assert gate.with_pass(cuda.BACKEND, shared=False).uses_pass  # The first-use check is over.
     monkeypatch.setattr(hook, "_reschedule", runs_backwards)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from offload_opt._hlo import proto
+from offload_opt._hlo import editing, proto
 from offload_opt._hlo.device import buffers
 from tests.support.xla_pass import aliases, as_text, named, needs_pass, parse
 
@@ -55,7 +55,7 @@ def test_results_overwrite_the_state_and_the_gradient():
     assert buffers.share(module)
     assert aliases(named(module, "start")) == STATE | GRADIENT
     new = named(module, "new")
-    assert (new.opcode, new.operand_ids) == ("opt-barrier", [named(module, "moved").id])
+    assert (new.op, new.operands) == ("opt-barrier", (named(module, "moved"),))
     as_text(module)
 
 
@@ -73,7 +73,7 @@ def test_state_that_cannot_be_overwritten_keeps_its_loop(case):
     module = program(**STATE_IS_KEPT[case])
     buffers.share(module)
     assert aliases(named(module, "start")) == GRADIENT
-    assert named(module, "new").operand_ids == [named(module, "loop").id]
+    assert named(module, "new").operands == (named(module, "loop"),)
 
 
 @pytest.mark.parametrize("options", [{"offer": "other"}, {"gradient": HOSTED}], ids=str)
@@ -85,6 +85,6 @@ def test_a_gradient_must_be_offered_and_on_the_device(options):
 
 def test_a_call_with_no_marks_is_left_alone():
     module = program(offer="other", loop="other")
-    before = module.SerializeToString()
+    before = module.message.SerializeToString()
     assert not buffers.share(module)
-    assert module.SerializeToString() == before
+    assert editing.serialize(module) == before

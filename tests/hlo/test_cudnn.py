@@ -77,7 +77,7 @@ def compiled_attention(card, kernel, case):
     reach = abstract("int32") if case.packed else None
     executable = cudnn.compile(target, jax.jit(with_gradients).trace(q, k, k, reach, q))
     calls = [
-        Call(cost.flops(i), i.results[-1].nbytes, i.target, i.operand().results[0].dims[1])
+        Call(cost.flops(i), i.results[-1].nbytes, i.target, i.operands[0].shape.dims[1])
         for i in view.Module.of(executable).instructions()
         if i.is_hand_written
     ]

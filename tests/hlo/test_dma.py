@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from offload_opt._hlo import proto
+from offload_opt._hlo import editing
 from offload_opt._hlo.device import dma
 from tests.support.xla_pass import named, needs_pass, parse
 
@@ -122,11 +122,9 @@ def test_the_offset_has_the_form_that_xla_uses():
 
 def test_two_slices_that_share_their_code_get_no_offset():
     module = program()
-    main = proto.entry(module)
-    other = main.instructions.add()
-    other.CopyFrom(named(module, "start"))
-    other.name, other.id = "other", next(proto.unused_ids(main))
-    other.operand_ids[1] = named(module, "column").id
+    start = named(module, "start")
+    host, _, column, new = start.operands
+    editing.add_copy(module.entry, start, [host, column, column, new])
     assert setting(module) is None
 
 

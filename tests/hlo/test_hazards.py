@@ -2,7 +2,7 @@
 
 import pytest
 
-from offload_opt._hlo import editing, hook, proto
+from offload_opt._hlo import hook, proto
 from offload_opt._hlo.device import hazards, overlap
 from offload_opt._hlo.device.storage import Storage
 from tests.support.xla_pass import named, needs_pass, order_of, parse
@@ -43,8 +43,7 @@ def work(module):
 
 
 def test_a_fetch_overlaps_the_matmuls_in_a_buffer_of_its_own():
-    module = parse(FETCHING_LOOP)
-    hook._after_scheduling(module)
+    module = hook._after_scheduling(parse(FETCHING_LOOP))
     assert work(module) == "start first second done done.copy"
     assert not hazards.faults(module)
 
@@ -65,8 +64,8 @@ def test_following_edges_alone_is_a_fault():
 
 
 def runs_backwards(module):
-    for _, order in editing.device_schedules(module):
-        order.reverse()
+    for computation in module.device_computations():
+        computation.schedule.reverse()
 
 
 @pytest.mark.parametrize(
@@ -75,9 +74,8 @@ def runs_backwards(module):
 )
 def test_a_planted_fault_keeps_xlas_order_and_warns(monkeypatch, planted, message):
     monkeypatch.setattr(hook, "_reschedule", planted)
-    module = parse(FETCHING_LOOP)
     with pytest.warns(UserWarning, match=f"{message}.*keeps XLA's order"):
-        hook._after_scheduling(module)
+        module = hook._after_scheduling(parse(FETCHING_LOOP))
     assert order_of(module, "body") == order_of(parse(FETCHING_LOOP), "body")
 
 
@@ -138,11 +136,10 @@ def test_a_writer_waits_for_the_end_of_a_transfer_that_reads_its_buffer(case):
       ROOT results = ({A}, {HOSTED}) tuple(new, done)
     }}"""
     module = parse(CALLEES + entry, header)
-    ids = {i.name: i.id for i in proto.entry(module).instructions}
-    storage, order = Storage(module), editing.sequences(module)[module.entry_computation_id]
-    waits = hazards.waits(storage.accesses(proto.entry(module)), order)
-    assert waits == ({ids["new"]: {ids["done"]}} if shares else {})
-    order[:] = [ids[name] for name in ("old", "flag", "start", "new", "done", "results")]
+    found = {i.name: i for i in module.entry.instructions}
+    waits = hazards.waits(Storage(module), module.entry)
+    assert waits == ({found["new"]: {found["done"]}} if shares else {})
+    module.entry.schedule = [found[x] for x in ("old", "flag", "start", "new", "done", "results")]
     assert hazards.faults(module) == (
         {"new uses a buffer while a transfer does"} if shares else set()
     )
@@ -155,8 +152,7 @@ def pinned_after(text, name):
     """The names of what an instruction waits for, once the hazards are pinned."""
     module = parse(text)
     hazards.pin(module)
-    names = {i.id: i.name for i in proto.entry(module).instructions}
-    return {names[x] for x in named(module, name).control_predecessor_ids}
+    return {i.name for i in named(module, name).waits_for}
 
 
 def test_the_copy_of_a_tuple_shares_its_arrays():

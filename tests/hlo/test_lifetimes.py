@@ -6,10 +6,9 @@ import optax
 import pytest
 
 import offload_opt
-from offload_opt._hlo import editing, hook, proto
+from offload_opt._hlo import hook
 from offload_opt._hlo.device import lifetimes
-from offload_opt._hlo.device.storage import Storage
-from offload_opt._hlo.device.usage import Usage
+from offload_opt._hlo.device.storage import Storage, Usage
 from offload_opt._tools.planner.targets import Target
 from tests.support import plain_apply
 from tests.support.compiling import abstract_params, assert_sound, clipped_adamw, compile_step
@@ -59,11 +58,11 @@ def scheduled(names):
 def shortened(names):
     """The order after the pass, and the peak in MiB before and after."""
     module = scheduled(names)
-    order = editing.sequences(module)[module.entry_computation_id]
-    usage = Usage(Storage(module), proto.entry(module), order)
-    before = usage.peak(order)
+    usage = Usage(Storage(module), module.entry)
+    before = usage.peak(module.entry.schedule)
     lifetimes.shorten(module)
-    found = (usage.instructions[x].name.partition(".")[0] for x in order)
+    order = module.entry.schedule
+    found = (i.name.partition(".")[0] for i in order)
     return " ".join(x for x in found if x in LINES), before // MIB, usage.peak(order) // MIB
 
 

@@ -11,10 +11,10 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 import offload_opt
 from offload_opt import offload, on_host
-from offload_opt._hlo import hook, proto
+from offload_opt._hlo import hook, proto, view
 from offload_opt._hlo.host import loops
 from tests.support import assert_close, assert_equal, assert_on_host, copy, random_tree
-from tests.support.xla_pass import array_loops, as_text, named, needs_pass, parse, pass_turned
+from tests.support.xla_pass import array_loops, as_text, named, needs_pass, pass_turned
 
 pytestmark = needs_pass
 SHAPE = (96, 96)
@@ -75,7 +75,7 @@ def test_a_leaf_takes_one_loop_and_gives_the_same_numbers(inner, dtype):
     assert_on_host(got[1])
 
 
-ORDERED = """
+ORDERED = """HloModule m
 reads {
   x = f32[8,8] parameter(0)
   ROOT y = f32[8,8] sign(x), frontend_attributes={offload_opt_pass="1"}
@@ -96,19 +96,17 @@ ENTRY main {
 
 
 def test_a_writer_merges_with_a_reader_and_still_waits_for_the_others():
-    module = parse(ORDERED.replace("TURNED", "old"))
-    module.ClearField("schedule")
+    module = view.Module.parse(ORDERED.replace("TURNED", "old"))
     (merged,) = loops.merge(module)
-    assert merged == named(module, "new.merged").id
-    assert named(module, "new.merged").control_predecessor_ids == [named(module, "turned").id]
+    assert merged == named(module, "new.merged")
+    assert named(module, "new.merged").waits_for == [named(module, "turned")]
     assert as_text(module).count(" fusion(") == 1
 
 
 def test_work_that_must_come_between_two_loops_keeps_them_apart():
-    module = parse(ORDERED.replace("TURNED", "update"))
-    module.ClearField("schedule")
-    assert loops.merge(module) == {named(module, name).id for name in ("update", "new")}
-    assert len(named(module, "new").control_predecessor_ids) == 2
+    module = view.Module.parse(ORDERED.replace("TURNED", "update"))
+    assert loops.merge(module) == {named(module, name) for name in ("update", "new")}
+    assert len(named(module, "new").waits_for) == 2
 
 
 @pytest.mark.parametrize("threads", [3, 7, 224])

@@ -107,7 +107,7 @@ def test_kernels_are_chained_so_that_xla_does_not_recompute_them():
     module = program(*kernels, transfer(1))
     overlap.reorder(module)
     overlap.forbid_recomputation(module)
-    assert named(module, "b").control_predecessor_ids == [named(module, "a").id]
+    assert named(module, "b").waits_for == [named(module, "a")]
 
 
 @pytest.mark.parametrize(
@@ -118,4 +118,4 @@ def test_only_a_marked_fetch_over_a_buffer_in_use_gets_its_own(donated, rank, ge
     module = program(dot("a", "x"), transfer(1, rank=rank), header=header)
     assert overlap.give_fetches_buffers(module) == gets_one
     assert work(module) == "a start1 done1" + " done1.copy" * gets_one
-    assert proto.root(proto.entry(module)).opcode == ("copy" if gets_one else "copy-done")
+    assert module.entry.root.op == ("copy" if gets_one else "copy-done")

@@ -2,9 +2,8 @@
 
 import pytest
 
-from offload_opt._hlo import view
 from offload_opt._hlo.device import residence
-from tests.support.xla_pass import needs_pass, parse
+from tests.support.xla_pass import named, needs_pass, parse
 
 pytestmark = needs_pass
 A, HOSTED = "f32[8]{0}", "f32[8]{0:S(5)}"
@@ -58,8 +57,7 @@ ENTRY main {{
 
 def predicted(question, name):
     module = parse(PROGRAM, f", entry_computation_layout={{{SIGNATURE}}}")
-    (found,) = (i for i in view.Module(module).instructions() if i.name == name)
-    return question(found)
+    return question(named(module, name))
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
-"""The list scheduler, and its two plain policies."""
+"""The list scheduler, and the edits that use it."""
 
 import pytest
 
-from offload_opt._hlo import editing, proto, scheduler
-from tests.support.xla_pass import named, needs_pass, order_of, parse
+from offload_opt._hlo import editing, scheduler
+from tests.support.xla_pass import named, needs_pass, parse
 
 pytestmark = needs_pass
 PROGRAM = """
@@ -16,17 +16,19 @@ ENTRY main {
 
 
 def scheduled(module, policy, only="xabc"):
-    names = {named(module, name).id: name for name in only}
     order = scheduler.schedule([named(module, name) for name in only], policy)
-    return "".join(names[this] for this in order)
+    return "".join(i.name for i in order)
 
 
 def following(module, names):
-    return scheduler.Following([named(module, name).id for name in names])
+    return scheduler.Following([named(module, name) for name in names])
 
 
-def test_first_come_runs_what_was_ready_first():
-    assert scheduled(parse(PROGRAM), scheduler.FirstCome()) == "xacb"
+def test_sorting_lists_what_was_ready_first():
+    main = parse(PROGRAM).entry
+    main.listed.sort(key=lambda i: i.name)
+    editing.sort(main)
+    assert "".join(i.name for i in main.listed) == "xacb"
 
 
 @pytest.mark.parametrize(("wish", "order"), [("xcab", "xcab"), ("xbac", "xabc"), ("xab", "xcab")])
@@ -37,7 +39,7 @@ def test_an_order_is_kept_as_far_as_operands_allow(wish, order):
 
 def test_a_control_edge_binds_like_an_operand():
     module = parse(PROGRAM)
-    named(module, "c").control_predecessor_ids.append(named(module, "b").id)
+    named(module, "c").waits_for.append(named(module, "b"))
     assert scheduled(module, following(module, "xcab")) == "xabc"
 
 
@@ -49,24 +51,25 @@ def test_a_source_outside_the_stretch_has_run():
 def test_a_policy_cannot_break_an_edge():
     module = parse(PROGRAM)
 
-    class Impatient(scheduler.FirstCome):
+    class Impatient(scheduler.Following):
         def pick(self):
-            return named(module, "b").id
+            return named(module, "b")
 
-    with pytest.raises(RuntimeError, match=r"Impatient picked .* not ready"):
-        scheduled(module, Impatient())
+    with pytest.raises(ValueError, match=r"node b .*not ready"):
+        scheduled(module, Impatient([]))
 
 
 def test_a_cycle_is_an_error():
     module = parse(PROGRAM)
-    named(module, "a").control_predecessor_ids.append(named(module, "b").id)
-    with pytest.raises(RuntimeError, match="2 instructions wait on a cycle"):
-        scheduled(module, scheduler.FirstCome())
+    named(module, "a").waits_for.append(named(module, "b"))
+    with pytest.raises(ValueError, match=r"cycle.*\[a, b, a\]"):
+        scheduled(module, following(module, "xabc"))
 
 
 def test_settling_drops_instructions_and_mends_the_schedule():
     module = parse(PROGRAM)
-    main = proto.entry(module)
-    named(module, "a").operand_ids[0] = named(module, "c").id
-    editing.settle(main, editing.sequences(module)[main.id], [named(module, "b").id])
-    assert order_of(module, "main") == [i.name for i in main.instructions] == ["x", "c", "a"]
+    a, b, c, x = (named(module, name) for name in "abcx")
+    a.set_operands([c, x])
+    editing.settle(module.entry, [b])
+    assert module.entry.schedule == module.entry.listed == [x, c, a]
+    assert (a.users, c.users) == ([], [a])

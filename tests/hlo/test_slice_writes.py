@@ -55,20 +55,19 @@ def program(between="", *, mark=MARK, lone=False):
 
 def assert_call_writes(module):
     start, (code,) = named(module, "start"), (c for c in module.computations if c.name == "code")
-    operands = [named(module, name).id for name in ("gradient", "old", "layer")]
-    assert start.operand_ids == operands
+    operands = [named(module, name) for name in ("gradient", "old", "layer")]
+    assert list(start.operands) == operands
     assert aliases(start) == {0: 1}
-    assert proto.is_on_host(start.shape, (1, 0))
-    assert named(module, "new").opcode == "get-tuple-element"
+    assert start.shape.at((1, 0)).on_host
+    assert named(module, "new").op == "get-tuple-element"
     assert "write" not in order_of(module, "main")
     assert {c.name for c in module.computations} == {"code", "wrapper", "main"}
 
-    steps = {i.id: i for i in code.instructions}
-    (written,) = map(steps.get, proto.root(code).operand_ids)
-    whole, row, layer, zero = map(steps.get, written.operand_ids)
-    assert written.opcode == "dynamic-update-slice"
-    assert (whole.parameter_number, layer.parameter_number) == (1, 2)
-    assert (row.name, zero.opcode) == ("negated", "constant")
+    (written,) = code.root.operands
+    whole, row, layer, zero = written.operands
+    assert written.op == "dynamic-update-slice"
+    assert (whole.index, layer.index) == (1, 2)
+    assert (row.name, zero.op) == ("negated", "constant")
     assert not hazards.faults(module)
     as_text(module)
 
@@ -86,7 +85,7 @@ def test_the_call_then_waits_for_a_reader_of_the_old_array():
     assert_call_writes(module)
     order = order_of(module, "main")
     assert order.index("reader") < order.index("start")
-    assert named(module, "reader").id in named(module, "start").control_predecessor_ids
+    assert named(module, "reader") in named(module, "start").waits_for
 
 
 REFUSED = {

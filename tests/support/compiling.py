@@ -61,9 +61,22 @@ def assert_sound(executable):
     assert all(in_place for *_, in_place in module.host_parameters())
     assert executable.host_aliased == executable.host_arguments
     assert not module.host_collectives()
-    assert {i.target for i in module.host_code() if i.op == "custom-call"} <= {"HostExecute"}
+    host_code = module.code(on_host=True)
+    assert {i.target for i in host_code if i.op == "custom-call"} <= {"HostExecute"}
     assert not module.host_transposes()
     return module
+
+
+def retiled_bytes(module):
+    """Of the host calls' host arrays whose tiles are not in linear order, and need rearranging."""
+
+    def is_linear(array):
+        """Untiled, or in tiles as wide as the array."""
+        width = array.tiles[0][1:] if array.tiles else ()
+        return not width or (array.dims[-1:] == width and len(array.tiles) == 1)
+
+    ports = (x for call in module.host_calls() for x in call.ports)
+    return sum(x.nbytes for x in ports if x.on_host and not is_linear(x))
 
 
 def with_limits(**limits):

@@ -8,7 +8,7 @@ import pytest
 from jaxlib import _hlo
 
 from offload_opt import _compat
-from offload_opt._hlo import editing, hook, proto
+from offload_opt._hlo import editing, hook, view
 
 needs_pass = pytest.mark.skipif(not _compat.SUPPORTS_XLA_PASS, reason="off on this JAX")
 
@@ -19,15 +19,13 @@ def pass_turned(setting):
 
 def parse(text, header=""):
     """A scheduled module, from the text of its computations. They run in the order written."""
-    parsed = _hlo.hlo_module_from_text(f"HloModule m, is_scheduled=true{header}\n{text}")
-    return proto.Module.FromString(parsed.as_serialized_hlo_module_proto())
+    return view.Module.parse(f"HloModule m, is_scheduled=true{header}\n{text}")
 
 
 def order_of(module, name):
     """The names of one computation's instructions, in the order that they run."""
     (computation,) = (c for c in module.computations if c.name == name)
-    names = {i.id: i.name for i in computation.instructions}
-    return [names[x] for x in editing.sequences(module)[computation.id]]
+    return [i.name for i in computation.schedule]
 
 
 def array_loops(text, shape):
@@ -39,15 +37,15 @@ def array_loops(text, shape):
 
 def named(module, name):
     """The one instruction of this name, in any computation."""
-    (found,) = (i for c in module.computations for i in c.instructions if i.name == name)
+    (found,) = (i for i in module.instructions() if i.name == name)
     return found
 
 
 def aliases(start):
     """For each result of a host call that overwrites an operand, that operand's position."""
-    return {x.output_shape_index[1]: x.operand_index for x in start.output_operand_aliasing}
+    return {x.result[1]: x.operand for x in start.aliases}
 
 
 def as_text(module):
     """Has XLA read an edited module, which fails if an operand or the schedule is out of order."""
-    return _hlo.HloModule.from_serialized_hlo_module_proto(module.SerializeToString()).to_string()
+    return _hlo.HloModule.from_serialized_hlo_module_proto(editing.serialize(module)).to_string()

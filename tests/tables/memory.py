@@ -7,6 +7,7 @@ import jax
 
 from offload_opt._hardware import chips
 from offload_opt._tools.planner import child, targets
+from tests.support.compiling import retiled_bytes
 from tests.tables import reference
 
 WORKLOADS: dict[str, tuple[dict[str, Any], list[str]]] = {
@@ -36,7 +37,7 @@ def measure(target: str, row: str, options: dict[str, Any]) -> tuple[int | None,
         text += (
             f" ({compiled.host_peak / compiled.host_arguments:.2f} x state)  link "
             f"{module.link_bytes() / 2**20:6,.0f} MiB  {len(calls)} host calls; "
-            f"{sum(c.retiled_bytes for c in calls) / 2**20:,.0f} MiB re-tiled"
+            f"{retiled_bytes(module) / 2**20:,.0f} MiB re-tiled"
         )
     return compiled.device_peak, text
 

@@ -15,41 +15,39 @@ from typing import NamedTuple
 
 from offload_opt._hlo import proto
 from offload_opt._hlo.device.residence import begins_on_host, ends_on_host
-from offload_opt._hlo.proto import Message
-from offload_opt._hlo.view import Instruction, Module
+from offload_opt._hlo.view import Alias, Instruction, Module
 
 
-def share(module: Message) -> bool:
+def share(module: Module) -> bool:
     """Edits `module`, and says whether it changed."""
-    instructions, changed = list(Module(module).instructions()), False
+    instructions, changed = list(module.instructions()), False
     for start in instructions:
         if start.op == "async-start":
             changed |= _share_gradients(start)
     for loop in instructions:
-        if loop.op == "while" and proto.is_marked(loop.message, proto.OVERWRITE_MARK):
+        if loop.op == "while" and loop.mark(proto.OVERWRITE_MARK) is not None:
             changed |= _share_state(loop)
     return changed
 
 
 def _pair(start: Instruction, result: Instruction, operand: int) -> None:
     # A start's value is (operands, results, context).
-    index = [1, result.message.tuple_index]
-    start.message.output_operand_aliasing.add(output_shape_index=index, operand_index=operand)
+    start.aliases += (Alias((1, result.index), operand),)
 
 
 def _share_gradients(start: Instruction) -> bool:
     """The runtime copies device operands out before the call runs, and results back after it."""
     offered = collections.defaultdict(list)
     for position, operand in enumerate(start.operands):
-        is_offered = operand.op == "opt-barrier" and proto.is_marked(operand.message)
+        is_offered = operand.op == "opt-barrier" and operand.mark(proto.MARK) is not None
         if is_offered and not begins_on_host(operand):
-            offered[operand.message.shape.SerializeToString()].append(position)
-    if not offered or start.message.output_operand_aliasing:
+            offered[operand.shape].append(position)
+    if not offered or start.aliases:
         return False
     for result in _device_results(start):
-        if same_shape := offered[result.message.shape.SerializeToString()]:
+        if same_shape := offered[result.shape]:
             _pair(start, result, same_shape.pop())
-    return bool(start.message.output_operand_aliasing)
+    return bool(start.aliases)
 
 
 def _device_results(start: Instruction) -> list[Instruction]:
@@ -59,7 +57,7 @@ def _device_results(start: Instruction) -> list[Instruction]:
         for result in done.users:
             targets = {x.target for x in result.users}
             if result.op == "get-tuple-element" and "MoveToDevice" in targets:
-                found[result.message.tuple_index] = result
+                found[result.index] = result
     return list(found.values())
 
 
@@ -79,7 +77,7 @@ def _share_state(loop: Instruction) -> bool:
     if start is None:
         return False
     positions = {operand: at for at, operand in enumerate(start.operands)}
-    taken = {pair.operand_index for pair in start.message.output_operand_aliasing}
+    taken = {alias.operand for alias in start.aliases}
     for old, _, reader in overwrites:
         is_free_operand = old in positions and positions[old] not in taken
         if not (is_free_operand and begins_on_host(old) and ends_on_host(reader)):
@@ -89,27 +87,25 @@ def _share_state(loop: Instruction) -> bool:
         return False
 
     for old, new, reader in overwrites:
-        _pair(start, new.operand(), positions[old])
+        _pair(start, new.operands[0], positions[old])
         # This leaves the loop with no reader, so XLA removes it.
-        reader.message.opcode = "opt-barrier"
-        reader.message.operand_ids[:] = [new.id]
-        reader.message.ClearField("tuple_index")
+        reader.op = "opt-barrier"
+        reader.set_operands([new])
     return True
 
 
 def _overwrites(loop: Instruction) -> list[_Overwrite]:
     """Empty unless all that is read from the loop is a copy of another part of its carry."""
-    carry, next_carry = loop.operand(), loop.callees[0].root
+    carry, next_carry = loop.operands[0], loop.callees[0].root
     if carry.op != "tuple" or any(x.op != "get-tuple-element" for x in loop.users):
         return []
     found = []
     for reader in loop.users:
-        position = reader.message.tuple_index
-        copied = next_carry.operand(position)
+        copied = next_carry.operands[reader.index]
         if copied.op != "get-tuple-element":
             return []
-        new = carry.operand(copied.message.tuple_index)
-        found.append(_Overwrite(carry.operand(position), new, reader))
+        new = carry.operands[copied.index]
+        found.append(_Overwrite(carry.operands[reader.index], new, reader))
     return found
 
 
@@ -117,14 +113,15 @@ def _only_source(moves: list[Instruction]) -> Instruction | None:
     """The start of a host call, if these move its results to the host for one reader each."""
     dones = set[Instruction]()
     for move in moves:
-        if move.target != "MoveToHost" or move.operand().op != "get-tuple-element":
+        if move.target != "MoveToHost" or move.operands[0].op != "get-tuple-element":
             return None
-        result = move.operand()
-        duplicates = result.operand().elements(result.message.tuple_index)
+        result = move.operands[0]
+        done = result.operands[0]
+        duplicates = [x for x in done.users if (x.op, x.index) == (result.op, result.index)]
         if any(len(readers) != 1 for readers in (duplicates, result.users, move.users)):
             return None
-        dones.add(result.operand())
+        dones.add(done)
     if len(dones) != 1:
         return None
     done = dones.pop()
-    return done.operand() if done.op == "async-done" else None
+    return done.operands[0] if done.op == "async-done" else None

@@ -11,10 +11,7 @@ import json
 from collections.abc import Sequence
 from typing import Literal
 
-from offload_opt._hlo import proto
-from offload_opt._hlo.arrays import Array
-from offload_opt._hlo.host import loops
-from offload_opt._hlo.proto import Message
+from offload_opt._hlo.shapes import Shape
 from offload_opt._hlo.view import Computation, Instruction, Module
 
 _KEY = "dynamic_slice_config"
@@ -26,13 +23,13 @@ _FLAT_FIELDS = {"loop_index", "byte_offset", "byte_stride"}
 _Form = Literal["linear", "flat"]
 
 
-def fix_offsets(module: Message) -> bool:
+def fix_offsets(module: Module) -> bool:
     """Edits `module`, and says whether it changed."""
     form = _form_in_loops(module)
     if form is None:
         return False
     changed = False
-    for computation, _ in Module(module).device_schedules():
+    for computation in module.device_computations():
         for start in filter(_starts_on_a_host_array, computation.instructions):
             if len(start.callees[0].callers) > 1 or len(start.work.callers) > 1:
                 continue  # The offset would also apply to the other caller's slice.
@@ -41,18 +38,17 @@ def fix_offsets(module: Message) -> bool:
 
 
 def _starts_on_a_host_array(i: Instruction) -> bool:
-    return i.op == "async-start" and bool(i.operands) and proto.is_on_host(i.message.shape, (0, 0))
+    return i.op == "async-start" and bool(i.operands) and i.shape.at((0, 0)).on_host
 
 
-def _form_in_loops(module: Message) -> _Form | None:
+def _form_in_loops(module: Module) -> _Form | None:
     """How this version of XLA writes an offset, or None if no other slice shows it."""
     fields = set[str]()
-    for computation in module.computations:
-        for i in computation.instructions:
-            if i.opcode in _FIRST_INDEX and _KEY.encode() in i.backend_config:
-                fields.update(json.loads(i.backend_config)[_KEY])
-                if "linear" in fields:
-                    return "linear"
+    for i in module.instructions():
+        if i.op in _FIRST_INDEX and _KEY.encode() in i.backend_config:
+            fields.update(i.config[_KEY])
+    if "linear" in fields:
+        return "linear"
     return "flat" if fields and fields <= _FLAT_FIELDS else None
 
 
@@ -62,36 +58,35 @@ def _constant(i: Instruction) -> int | None:
     while i.op in ("copy", "get-tuple-element", "opt-barrier", "tuple"):
         position = 0
         if i.op == "get-tuple-element":
-            elements.append(i.message.tuple_index)
+            elements.append(i.index)
         elif i.op == "tuple":
             if not elements:  # The operand is the whole tuple, and so no index.
                 return None
             position = elements.pop()
-        i = i.operand(position)
-    values = i.message.literal.s32s
-    return values[0] if i.op == "constant" and len(values) == 1 else None
+        i = i.operands[position]
+    return i.integers[0] if i.op == "constant" and len(i.integers) == 1 else None
 
 
 def _fix_offset(body: Computation, given: Sequence[int | None], form: _Form) -> bool:
     """`given` has the value of each parameter of `body` that is a known index."""
     cut = body.root
     others = {i.op for i in body.instructions if i is not cut}
-    if cut.op not in _FIRST_INDEX or others != {"parameter"} or cut.message.backend_config:
+    if cut.op not in _FIRST_INDEX or others != {"parameter"} or cut.backend_config:
         return False
-    part = cut if cut.op == "dynamic-slice" else cut.operand(1)
-    starts = [given[x.message.parameter_number] for x in cut.operands[_FIRST_INDEX[cut.op] :]]
-    offset = _byte_offset(cut.operand().results[0], part.results[0], starts)
+    part = cut if cut.op == "dynamic-slice" else cut.operands[1]
+    starts = [given[x.index] for x in cut.operands[_FIRST_INDEX[cut.op] :]]
+    offset = _byte_offset(cut.operands[0].shape, part.shape, starts)
     if offset is None:
         return False
     line = {"byte_offset": offset, "byte_stride": 0}
     setting = {"linear": line} if form == "linear" else line
-    cut.message.backend_config = json.dumps({_KEY: setting}).encode()
+    cut.backend_config = json.dumps({_KEY: setting}).encode()
     return True
 
 
-def _byte_offset(whole: Array, part: Array, starts: Sequence[int | None]) -> int | None:
+def _byte_offset(whole: Shape, part: Shape, starts: Sequence[int | None]) -> int | None:
     """None unless the slice is one stretch of memory, at a known place."""
-    if not (_is_dense(whole) and _is_dense(part)):
+    if any(x.tiles or not x.is_row_major for x in (whole, part)):
         return None
     elements_before, is_inside_a_row = 0, False
     for length, size, start in zip(whole.dims, part.dims, starts, strict=True):
@@ -107,7 +102,3 @@ def _byte_offset(whole: Array, part: Array, starts: Sequence[int | None]) -> int
     if not (size_bits and is_whole_bytes and part.stored_bits == bits):
         return None
     return offset_bits // 8
-
-
-def _is_dense(array: Array) -> bool:
-    return loops.is_row_major(array.shape) and not array.shape.layout.tiles

@@ -10,120 +10,101 @@ In XLA's order a buffer is overwritten only after its last reader, but often no 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
 
-from offload_opt._hlo import editing, proto, scheduler
-from offload_opt._hlo.arrays import Array
-from offload_opt._hlo.device.storage import Access, Buffer, Storage
-from offload_opt._hlo.proto import Message
+from offload_opt._hlo import editing
+from offload_opt._hlo.device.storage import Access, Array, Buffer, Storage
+from offload_opt._hlo.view import Computation, Instruction, Module
+
+Waits = Mapping[Instruction, set[Instruction]]
 
 
-def waits(accesses: Mapping[int, Access], order: Sequence[int]) -> dict[int, set[int]]:
+def waits(storage: Storage, computation: Computation) -> Waits:
     """For each instruction that overwrites a buffer, those that must have finished with it."""
-    place = {this: at for at, this in enumerate(order)}
-    since_last_write: dict[Buffer, list[int]] = collections.defaultdict(list)
-    found: dict[int, set[int]] = collections.defaultdict(set)
-    for this in filter(accesses.__contains__, order):
-        access = accesses[this]
+    accesses = storage.accesses(computation)
+    place = {i: at for at, i in enumerate(computation.schedule)}
+    since_last_write: dict[Buffer, list[Instruction]] = collections.defaultdict(list)
+    found = collections.defaultdict(set)
+    for i in filter(accesses.__contains__, computation.schedule):
+        access = accesses[i]
         for buffer in access.writes:
             for earlier in since_last_write.pop(buffer, ()):
                 end = accesses[earlier].end
-                if place[end] < place[this]:
-                    found[this].add(end)
+                if place[end] < place[i]:
+                    found[i].add(end)
                 else:
                     # XLA lets the two overlap, so they only seem to share. The next writer may
                     # really do so, and must still wait for the end.
-                    found[this].add(earlier)
+                    found[i].add(earlier)
                     since_last_write[buffer].append(earlier)
         for buffer in access.reads | access.writes:
-            since_last_write[buffer].append(this)
+            since_last_write[buffer].append(i)
     return found
 
 
-def pin(module: Message) -> dict[int, set[int]]:
+def pin(module: Module) -> Waits:
     """Turns what XLA's order alone guarantees into control dependencies, and returns those."""
     storage, added = Storage(module), {}
-    for computation, order in editing.device_schedules(module):
-        earlier = waits(storage.accesses(computation), order)
-        for i in computation.instructions:
-            missing = earlier.get(i.id, set()).difference(scheduler.sources(i))
-            i.control_predecessor_ids.extend(sorted(missing))
-            added[i.id] = missing
+    for computation in module.device_computations():
+        for i, earlier in waits(storage, computation).items():
+            added[i] = earlier.difference(i.sources)
+            i.waits_for += sorted(added[i], key=lambda x: x.id)
         editing.sort(computation)
     return added
 
 
-def unpin(module: Message, added: Mapping[int, set[int]]) -> None:
+def unpin(added: Waits) -> None:
     """Once the order is final. An instruction with such an edge could not be rematerialized."""
-    for computation, _ in editing.device_schedules(module):
-        for i in computation.instructions:
-            if ours := added.get(i.id):
-                i.control_predecessor_ids[:] = [
-                    x for x in i.control_predecessor_ids if x not in ours
-                ]
+    for i, ours in added.items():
+        i.waits_for = [x for x in i.waits_for if x not in ours]
 
 
-def faults(module: Message) -> set[str]:
+def faults(module: Module) -> set[str]:
     """Walks each schedule, and describes every step that would not find its operands intact.
 
     It does not use the edges that `pin` adds, so it also finds one that is missing.
     """
     storage, found = Storage(module), set[str]()
-    for computation, order in editing.device_schedules(module):
-        if misplaced := set(_misplaced(computation, order)):
-            found |= misplaced
-        else:  # The walk takes for granted that operands come first.
-            found.update(_Walk(storage, computation).faults(order))
+    for computation in module.device_computations():
+        # The walk takes for granted that operands come first.
+        found.update(set(_misplaced(computation)) or _overwritten(storage, computation))
     return found
 
 
-def _misplaced(computation: Message, order: Sequence[int]) -> Iterator[str]:
-    place = {this: at for at, this in enumerate(order)}
-    if sorted(order) != sorted(i.id for i in computation.instructions):
+def _misplaced(computation: Computation) -> Iterator[str]:
+    if collections.Counter(computation.schedule) != collections.Counter(computation.listed):
         yield f"{computation.name} does not run each instruction once"
         return
-    for i in computation.instructions:
-        if any(place[source] > place[i.id] for source in scheduler.sources(i)):
+    place = {i: at for at, i in enumerate(computation.schedule)}
+    for i in computation.schedule:
+        if any(place[source] > place[i] for source in i.sources):
             yield f"{i.name} runs before something that it needs"
 
 
-class _Walk:
+def _overwritten(storage: Storage, computation: Computation) -> Iterator[str]:
     """Follows what each buffer holds as one computation runs."""
+    last_writer: dict[Buffer, Instruction] = {}
+    writer_of: dict[Array, Instruction | None] = {}  # Whose write an array stands for.
+    in_flight: dict[Instruction, Access] = {}  # Asynchronous work, by the instruction that ends it.
 
-    def __init__(self, storage: Storage, computation: Message) -> None:
-        self.storage, self.root = storage, proto.root(computation)
-        self.instructions = {i.id: i for i in computation.instructions}
-        self.accesses = storage.accesses(computation)
-        self.last_writer: dict[Buffer, int] = {}
-        self.writer_of: dict[Array, int | None] = {}
-        """Whose write an array stands for. Parameters are absent."""
-        self.in_flight: dict[int, Access] = {}
-        """Asynchronous work, by the instruction that ends it."""
+    def are_intact(operands: Sequence[Instruction]) -> bool:
+        arrays = (array for x in operands for array in storage.arrays[x].values())
+        return all(writer_of.get(x) is last_writer.get(storage.buffer(x)) for x in arrays)
 
-    def faults(self, order: Sequence[int]) -> Iterator[str]:
-        for this in order:
-            self.in_flight.pop(this, None)
-            if access := self.accesses.get(this):
-                instruction = self.instructions[this]
-                if not self._are_intact(instruction.operand_ids):
-                    yield f"{instruction.name} reads a buffer that has been overwritten"
-                if any(_collide(access, other) for other in self.in_flight.values()):
-                    yield f"{instruction.name} uses a buffer while a transfer does"
-                self._launch(this, access)
-        if not self._are_intact([self.root.id]):
-            yield f"{self.root.name} returns a buffer that has been overwritten"
-
-    def _are_intact(self, operands: Sequence[int]) -> bool:
-        for operand in operands:
-            for array in self.storage.arrays[operand].values():
-                if self.writer_of.get(array) != self.last_writer.get(self.storage.buffer(array)):
-                    return False
-        return True
-
-    def _launch(self, this: int, access: Access) -> None:
-        self.last_writer.update(dict.fromkeys(access.writes, this))
-        for array in self.storage.arrays[access.end].values():
-            self.writer_of[array] = self.last_writer.get(self.storage.buffer(array))
-        if access.end != this:
-            self.in_flight[access.end] = access
+    accesses = storage.accesses(computation)
+    for i in computation.schedule:
+        in_flight.pop(i, None)
+        if (access := accesses.get(i)) is None:
+            continue
+        if not are_intact(i.operands):
+            yield f"{i.name} reads a buffer that has been overwritten"
+        if any(_collide(access, other) for other in in_flight.values()):
+            yield f"{i.name} uses a buffer while a transfer does"
+        last_writer.update(dict.fromkeys(access.writes, i))
+        for array in storage.arrays[access.end].values():
+            writer_of[array] = last_writer.get(storage.buffer(array))
+        if access.end is not i:
+            in_flight[access.end] = access
+    if not are_intact([computation.root]):
+        yield f"{computation.root.name} returns a buffer that has been overwritten"
 
 
 def _collide(one: Access, other: Access) -> bool:

@@ -13,13 +13,11 @@ See `test_separate_layers_do_not_pile_up_activations`.
 import collections
 import heapq
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from offload_opt._hlo import editing, scheduler
-from offload_opt._hlo.device.storage import Buffer, Storage
-from offload_opt._hlo.device.usage import Usage
-from offload_opt._hlo.proto import Message
-from offload_opt._hlo.view import BOOKKEEPING, Module
+from offload_opt._hlo import scheduler
+from offload_opt._hlo.device.storage import Buffer, Storage, Usage, device_bytes
+from offload_opt._hlo.view import BOOKKEEPING, Instruction, Module
 
 _PASSABLE = (*BOOKKEEPING, "conditional", "copy", "copy-done", "copy-start", "fusion")
 """Work may move past these and library matmuls, but not past a host call, loop or collective."""
@@ -30,166 +28,136 @@ _WORTHWHILE = 0.95
 _URGENT_AND_QUICK, _URGENT_AND_SLOW, _NOT_URGENT = range(3)
 """Quick work goes first, so that a copy starts before the next matmul."""
 
+_Order = Sequence[Instruction]
 
-def shorten(module: Message) -> bool:
+
+def shorten(module: Module) -> bool:
     """Edits `module`, and says whether it changed."""
     storage, changed = Storage(module), False
-    for computation, order in Module(module).device_schedules():
-        usage = Usage(storage, computation.message, order)
-        slow = {i.id for i in computation.instructions if i.is_slow}
+    for computation in module.device_computations():
+        usage = Usage(storage, computation)
+        slow = {i for i in computation.schedule if i.is_slow}
         for reorder in (_reductions_first, _frugal_order):
-            found = reorder(usage, order, slow)
-            if usage.peak(found) < _WORTHWHILE * usage.peak(order) - _NEGLIGIBLE_BYTES:
-                order[:], changed = found, True
+            old, new = computation.schedule, reorder(usage, computation.schedule, slow)
+            if usage.peak(new) < _WORTHWHILE * usage.peak(old) - _NEGLIGIBLE_BYTES:
+                computation.schedule, changed = new, True
     return changed
 
 
-def delay_fills(module: Message) -> None:
+def delay_fills(module: Module) -> None:
     """Makes each array of constants just before it is needed.
 
     Such an array, like the zeros that a loop starts from, is ready from the first. So a scheduler
     that is waiting for a transfer makes it early. See `test_a_fill_waits_for_its_reader`.
     """
-    for computation, order in editing.device_schedules(module):
-        instructions, fills = {i.id: i for i in computation.instructions}, set[int]()
-        for i in map(instructions.__getitem__, order):
-            if i.opcode in _FILLING and fills.issuperset(i.operand_ids):
-                fills.add(i.id)
-        order[:] = _just_in_time(order, fills, instructions)
+    for computation in module.device_computations():
+        fills = set[Instruction]()
+        for i in computation.schedule:
+            if i.op in _FILLING and fills.issuperset(i.operands):
+                fills.add(i)
+        computation.schedule = _just_in_time(computation.schedule, fills)
 
 
-def _just_in_time(
-    order: Sequence[int], late: set[int], instructions: Mapping[int, Message]
-) -> list[int]:
-    found: dict[int, None] = {}
+def _just_in_time(order: _Order, late: set[Instruction]) -> list[Instruction]:
+    found: dict[Instruction, None] = {}
 
-    def add(this: int) -> None:
-        for source in scheduler.sources(instructions[this]):
+    def add(i: Instruction) -> None:
+        for source in i.sources:
             if source not in found:
                 add(source)
-        found[this] = None
+        found[i] = None
 
-    for this in [*(x for x in order if x not in late), *order]:
-        add(this)
+    for i in sorted(order, key=late.__contains__):
+        add(i)
     return list(found)
 
 
-def _reductions_first(usage: Usage, order: Sequence[int], slow: set[int]) -> list[int]:
+def _reductions_first(usage: Usage, order: _Order, slow: set[Instruction]) -> list[Instruction]:
     """Runs each reduction of a large array as soon as it can, even past host calls.
 
     XLA leaves a logged norm for the end of the step, and keeps gradients until then.
     """
-    eager: set[int] = set()
-    for this in reversed(order):
-        instruction = usage.instructions[this]
-        read, made = (sum(b.device_bytes for b in x[this]) for x in (usage.reads, usage.makes))
-        is_reduction = instruction.opcode == "fusion" and 0 < made < _NEGLIGIBLE_BYTES <= read
-        if is_reduction and this not in slow:
-            eager.add(this)
-        if this in eager:
-            operands = map(usage.instructions.__getitem__, instruction.operand_ids)
-            eager.update(x.id for x in operands if x.opcode in BOOKKEEPING)
-    policy = scheduler.Following([this for this in order if this not in eager])
-    return scheduler.schedule(usage.instructions.values(), policy)
+    eager = set[Instruction]()
+    for i in reversed(order):
+        read, made = device_bytes(usage.reads[i]), device_bytes(usage.makes[i])
+        if i.op == "fusion" and 0 < made < _NEGLIGIBLE_BYTES <= read and i not in slow:
+            eager.add(i)
+        if i in eager:
+            eager.update(x for x in i.operands if x.op in BOOKKEEPING)
+    return scheduler.schedule(order, scheduler.Following([i for i in order if i not in eager]))
 
 
-def _frugal_order(usage: Usage, order: Sequence[int], slow: set[int]) -> list[int]:
+def _frugal_order(usage: Usage, order: _Order, slow: set[Instruction]) -> list[Instruction]:
     """Schedules each stretch between the instructions that nothing may pass."""
-    instructions, readers = usage.instructions, _Readers(usage)
 
-    def is_passable(this: int) -> bool:
-        opcode = instructions[this].opcode
-        return opcode in _PASSABLE or (opcode == "custom-call" and this in slow)
+    def is_passable(i: Instruction) -> bool:
+        return i.op in _PASSABLE or (i.op == "custom-call" and i in slow)
 
-    found = []
-    for may_move, group in itertools.groupby(order, is_passable):
-        stretch = [instructions[x] for x in group]
-        if may_move:
-            found += scheduler.schedule(stretch, _UrgentFirst(stretch, usage, readers, slow))
-        else:
-            for instruction in stretch:
-                readers.remove(instruction.id)
-                found.append(instruction.id)
+    policy, found = _UrgentFirst(usage, order, slow), []
+    # What is not passable is a stretch by itself.
+    for _, stretch in itertools.groupby(order, lambda i: is_passable(i) or i):
+        policy.begin_stretch()
+        found += scheduler.schedule(list(stretch), policy)
     return found
 
 
-class _Readers:
-    """The instructions that have yet to read each buffer. The last of them frees it."""
-
-    def __init__(self, usage: Usage) -> None:
-        self._reads = usage.reads
-        self._left: dict[Buffer, set[int]] = collections.defaultdict(set)
-        for this, buffers in usage.reads.items():
-            for buffer in buffers:
-                self._left[buffer].add(this)
-
-    def bytes_freed_by(self, this: int) -> int:
-        return sum(x.device_bytes for x in self._reads[this] if len(self._left[x]) == 1)
-
-    def remove(self, this: int) -> list[int]:
-        """Notes that it has run. Returns those that this leaves as a buffer's last reader."""
-        now_last = []
-        for buffer in self._reads[this]:
-            self._left[buffer].remove(this)
-            if len(self._left[buffer]) == 1:
-                now_last += self._left[buffer]
-        return now_last
-
-
 class _UrgentFirst:
-    """The policy for one stretch. It keeps XLA's order for all but the urgent."""
+    """The policy for one stretch after another. It keeps XLA's order for all but the urgent."""
 
-    def __init__(
-        self, stretch: Sequence[Message], usage: Usage, readers: _Readers, slow: set[int]
-    ) -> None:
-        self.usage, self.readers, self.slow = usage, readers, slow
-        self.place = {i.id: at for at, i in enumerate(stretch)}
-        self.copy_ends = {i.operand_ids[0]: i.id for i in stretch if i.opcode == "copy-done"}
-        self.ready: set[int] = set()
-        self.queue: list[tuple[int, int, int]] = []
-        """Rank, place and id. One that becomes urgent is entered again, ahead of its old entry."""
-        self.exposed: set[int] = set()
-        """The ends of copies that no slow work has run beside yet."""
+    def __init__(self, usage: Usage, order: _Order, slow: set[Instruction]) -> None:
+        self.usage, self.slow = usage, slow
+        self.place = {i: at for at, i in enumerate(order)}
+        self.readers: dict[Buffer, set[Instruction]] = collections.defaultdict(set)
+        """The instructions that have yet to read each buffer. The last of them frees it."""
+        for i, buffers in usage.reads.items():
+            for buffer in buffers:
+                self.readers[buffer].add(i)
+        self.ready: set[Instruction] = set()
+        self.queue: list[tuple[int, int, Instruction]] = []
+        """By rank and place. One that becomes urgent is entered again, ahead of its old entry."""
+        self.exposed: set[Instruction] = set()
+        """The ends of this stretch's copies that no slow work has run beside yet."""
 
-    def offer(self, this: int) -> None:
-        self.ready.add(this)
-        self._enqueue(this)
+    def begin_stretch(self) -> None:
+        self.exposed.clear()
 
-    def pick(self) -> int:
-        _, _, this = heapq.heappop(self.queue)
-        while this not in self.ready:  # The old entry of one that has run.
-            _, _, this = heapq.heappop(self.queue)
-        self.ready.remove(this)
-
-        maybe_urgent = self.readers.remove(this)
-        if this in self.copy_ends:
-            self.exposed.add(self.copy_ends[this])
-        elif this in self.slow:
-            maybe_urgent += self.exposed
-            self.exposed.clear()
-        for other in self.ready.intersection(maybe_urgent):
-            self._enqueue(other)
-        return this
-
-    def _enqueue(self, this: int) -> None:
+    def offer(self, i: Instruction) -> None:
+        self.ready.add(i)
         rank = _NOT_URGENT
-        if self._is_urgent(this):
-            rank = _URGENT_AND_SLOW if this in self.slow else _URGENT_AND_QUICK
-        heapq.heappush(self.queue, (rank, self.place[this], this))
+        if self._is_urgent(i):
+            rank = _URGENT_AND_SLOW if i in self.slow else _URGENT_AND_QUICK
+        heapq.heappush(self.queue, (rank, self.place[i], i))
 
-    def _is_urgent(self, this: int) -> bool:
+    def pick(self) -> Instruction:
+        _, _, i = heapq.heappop(self.queue)
+        while i not in self.ready:  # The old entry of one that has run.
+            _, _, i = heapq.heappop(self.queue)
+        self.ready.remove(i)
+
+        maybe_urgent = set[Instruction]()
+        for buffer in self.usage.reads[i]:
+            self.readers[buffer].remove(i)
+            if len(self.readers[buffer]) == 1:
+                maybe_urgent |= self.readers[buffer]
+        if i.op == "copy-start" and i.done:
+            self.exposed.add(i.done)
+        elif i in self.slow:
+            maybe_urgent |= self.exposed
+            self.exposed.clear()
+        for other in self.ready & maybe_urgent:
+            self.offer(other)
+        return i
+
+    def _is_urgent(self, i: Instruction) -> bool:
         """True of slow work that saves memory, and of other work that costs none."""
-        instruction = self.usage.instructions[this]
-        freed, made = self.readers.bytes_freed_by(this), self._bytes_made_by(this)
-        match instruction.opcode:
+        freed = device_bytes(x for x in self.usage.reads[i] if len(self.readers[x]) == 1)
+        made = device_bytes(self.usage.makes[i])
+        match i.op:
             case "conditional":  # What its branches hold is not counted.
                 return False
             case "copy-done":  # Only the end of a copy to the host frees anything.
-                is_fetch = self._bytes_made_by(instruction.operand_ids[0]) > 0
-                return not is_fetch and this not in self.exposed
+                is_fetch = device_bytes(self.usage.makes[i.operands[0]]) > 0
+                return not is_fetch and i not in self.exposed
             case "copy-start":
                 return made < _NEGLIGIBLE_BYTES
-        return freed > made if this in self.slow else made - freed < _NEGLIGIBLE_BYTES
-
-    def _bytes_made_by(self, this: int) -> int:
-        return sum(x.device_bytes for x in self.usage.makes[this])
+        return freed > made if i in self.slow else made - freed < _NEGLIGIBLE_BYTES

@@ -10,8 +10,7 @@ The module has no memory spaces in its shapes yet.
 
 from collections.abc import Iterator
 
-from offload_opt._hlo import proto
-from offload_opt._hlo.arrays import Index
+from offload_opt._hlo.shapes import Index
 from offload_opt._hlo.view import Computation, Instruction
 
 
@@ -20,22 +19,21 @@ def begins_on_host(value: Instruction, index: Index = ()) -> bool:
     module = value.parent.module
     match value.op:
         case "get-tuple-element":
-            return begins_on_host(value.operand(), (value.message.tuple_index, *index))
+            return begins_on_host(value.operands[0], (value.index, *index))
         case "tuple":
-            return begins_on_host(value.operand(index[0]), index[1:])
+            return begins_on_host(value.operands[index[0]], index[1:])
         case "opt-barrier" | "reshape":
-            return begins_on_host(value.operand(), index)
+            return begins_on_host(value.operands[0], index)
         case "custom-call" if value.target == "LayoutConstraint":
-            return begins_on_host(value.operand(), index)
+            return begins_on_host(value.operands[0], index)
         case "while" if _fills_in(value, index):
-            return begins_on_host(value.operand(), index)
+            return begins_on_host(value.operands[0], index)
         case "conditional":
             return all(begins_on_host(branch.root, index) for branch in value.callees)
         case "parameter" if value.parent is module.entry:
-            declared = module.message.host_program_shape.parameters
-            return proto.is_on_host(declared[value.message.parameter_number], index)
+            return module.declared_parameters[value.index].at(index).on_host
         case "parameter" if loop := _loop_of(value.parent):
-            return begins_on_host(loop.operand(), index)
+            return begins_on_host(loop.operands[0], index)
         case "parameter":
             return _is_given_host_array(value.parent, index)
     return value.target == "MoveToHost"
@@ -65,15 +63,15 @@ def _fills_in(loop: Instruction, index: Index) -> bool:
     root = loop.callees[0].root
     if root.op != "tuple" or len(index) != 1:
         return False
-    write = root.operand(index[0])
+    write = root.operands[index[0]]
     if write.op != "dynamic-update-slice":
         return False
-    whole = write.operand()
+    whole = write.operands[0]
     return (
         whole.op == "get-tuple-element"
-        and whole.message.tuple_index == index[0]
-        and whole.operand().op == "parameter"
-        and write.operand(1).target == "MoveToHost"
+        and whole.index == index[0]
+        and whole.operands[0].op == "parameter"
+        and write.operands[1].target == "MoveToHost"
     )
 
 
@@ -86,19 +84,21 @@ def _ends(value: Instruction, index: Index) -> Iterator[bool]:
     """For each place where this element of `value` ends up, whether that is the host."""
     parent, module = value.parent, value.parent.module
     if value is module.entry.root:
-        yield proto.is_on_host(module.message.host_program_shape.result, index)
+        yield module.declared_result.at(index).on_host
     elif value is parent.root:
         for caller in parent.callers:
             if caller.op == "conditional" or _loop_of(parent):
                 yield from _ends(caller, index)
             else:
                 yield False
-    for user, position in parent.uses[value.id]:
+    for user in dict.fromkeys(value.users):
         if user.op == "get-tuple-element":
-            if index[:1] == (user.message.tuple_index,):
+            if index[:1] == (user.index,):
                 yield from _ends(user, index[1:])
         elif user.op == "tuple":
-            yield from _ends(user, (position, *index))
+            for position, operand in enumerate(user.operands):
+                if operand is value:
+                    yield from _ends(user, (position, *index))
         elif user.op == "opt-barrier" or user.target == "MoveToHost":
             yield from _ends(user, index)
         else:

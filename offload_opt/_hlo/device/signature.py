@@ -4,34 +4,26 @@ XLA rebuilds the signature of a returned module from its entry's parameters and 
 do not say which arrays are in host memory, so these functions write the signature into them.
 """
 
-from offload_opt._hlo import editing, proto
-from offload_opt._hlo.proto import Message
+from offload_opt._hlo import editing
+from offload_opt._hlo.view import Module
 
 
-def keep_results(module: Message) -> bool:
+def keep_results(module: Module) -> bool:
     """False if it cannot. Only a tuple takes a memory space without moving an array there."""
-    root = proto.root(proto.entry(module))
-    if root.opcode == "tuple":
-        root.shape.CopyFrom(module.host_program_shape.result)
-    return root.shape == module.host_program_shape.result
+    root = module.entry.root
+    if root.op == "tuple":
+        root.shape = module.declared_result
+    return root.shape == module.declared_result
 
 
-def keep_parameters(module: Message) -> None:
+def keep_parameters(module: Module) -> None:
     """For a module that has no layouts yet. Later, it would undo the donation of host arrays."""
-    main = proto.entry(module)
-    numbers = proto.unused_ids(main)
-    for parameter in [i for i in main.instructions if i.opcode == "parameter"]:
-        declared = module.host_program_shape.parameters[parameter.parameter_number]
-        if parameter.shape == declared:
-            continue
-        # Its readers would inherit the memory space, so they get a barrier with the old shape.
-        barrier = main.instructions.add(
-            name=f"{parameter.name}.plain",
-            opcode="opt-barrier",
-            id=parameter.id,
-            shape=parameter.shape,
-            operand_ids=[next(numbers)],
-        )
-        parameter.id = barrier.operand_ids[0]
-        parameter.shape.CopyFrom(declared)
+    main = module.entry
+    for old in [i for i in main.listed if i.op == "parameter"]:
+        if old.shape != (declared := module.declared_parameters[old.index]):
+            new = editing.add_copy(main, old, ())
+            new.name, new.shape = old.name, declared
+            # Its readers would inherit the memory space, so they get a barrier with the old shape.
+            editing.replace(old, "opt-barrier", new)
+            old.name += ".plain"
     editing.sort(main)

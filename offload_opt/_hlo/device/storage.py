@@ -17,13 +17,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from offload_opt._hlo import editing, proto
-from offload_opt._hlo.arrays import Array, Index, arrays_in
-from offload_opt._hlo.proto import Message
-from offload_opt._hlo.view import BOOKKEEPING, CONTROL_FLOW
+from offload_opt._hlo.shapes import Index, Shape
+from offload_opt._hlo.view import BOOKKEEPING, CONTROL_FLOW, Alias, Computation, Instruction, Module
 
 _KNOWN = (*CONTROL_FLOW, "async-start", "copy", "copy-start", "custom-call", "dot", "fusion")
 """These overwrite no operand, or only as their aliases and their callees show."""
+
+
+@dataclasses.dataclass(eq=False)
+class Array:
+    """One result of one instruction. It is equal only to itself."""
+
+    shape: Shape
+
 
 Arrays = dict[Index, Array]
 """The results of one instruction. Bookkeeping passes the same objects on."""
@@ -37,70 +43,57 @@ class Access:
 
     reads: frozenset[Buffer]
     writes: frozenset[Buffer]
-    end: int
+    end: Instruction
     """Itself, unless it starts asynchronous work."""
 
 
 class Storage:
     """The buffers of a module. It goes stale when an instruction or an operand changes."""
 
-    def __init__(self, module: Message) -> None:
-        self._computations = {c.id: c for c in module.computations}
+    def __init__(self, module: Module) -> None:
         self._shared = DisjointSet()
-        self._accesses: dict[int, dict[int, Access]] = {}
-        self.arrays: dict[int, Arrays] = {}
-        """The results of each instruction."""
-        self._visit(proto.entry(module), is_fused=False)
-        self._share_donations(module)
+        self._accesses: dict[Computation, dict[Instruction, Access]] = {}
+        self.arrays: dict[Instruction, Arrays] = {}
+        self._visit(module.entry, is_fused=False)
+        arguments = [self.arrays[parameter] for parameter in module.entry.parameters]
+        self._share_aliases(module.donations, arguments, self.arrays[module.entry.root])
 
     def buffer(self, array: Array) -> Buffer:
         return self._shared[array]
 
-    def buffers(self, instructions: Iterable[int]) -> frozenset[Buffer]:
+    def buffers(self, instructions: Iterable[Instruction]) -> frozenset[Buffer]:
         """Those that hold the results of `instructions`."""
-        arrays = (array for this in instructions for array in self.arrays[this].values())
+        arrays = (array for i in instructions for array in self.arrays[i].values())
         return frozenset(map(self.buffer, arrays))
 
-    def accesses(self, computation: Message) -> Mapping[int, Access]:
+    def accesses(self, computation: Computation) -> Mapping[Instruction, Access]:
         """For each instruction that launches work. The end of asynchronous work launches none."""
-        if computation.id not in self._accesses:
-            self._accesses[computation.id] = dict(self._find_accesses(computation))
-        return self._accesses[computation.id]
+        if computation not in self._accesses:
+            ends = {i.done for i in computation.listed}
+            work = (i for i in computation.listed if i.op not in BOOKKEEPING and i not in ends)
+            self._accesses[computation] = {i: self._access(i) for i in work}
+        return self._accesses[computation]
 
-    def _find_accesses(self, computation: Message) -> Iterator[tuple[int, Access]]:
-        ends = editing.ends(computation)
-        endings = set(ends.values())
-        for i in computation.instructions:
-            this: int = i.id
-            if i.opcode in BOOKKEEPING or this in endings:
-                continue
-            end = ends.get(this, this)
-            reads = self.buffers(i.operand_ids)
-            if i.opcode in CONTROL_FLOW:
-                writes = self._written_inside(i)  # What a loop only passes on, it does not write.
-            elif i.opcode == "async-start":  # It may overwrite an operand and not return it.
-                writes = self.buffers([end]) | self._written_inside(i)
-            else:
-                writes = self.buffers([end])
-            yield this, Access(reads, writes, end)
+    def _access(self, i: Instruction) -> Access:
+        reads, end = self.buffers(i.operands), i.done or i
+        # What a loop only passes on, it does not write.
+        writes = frozenset() if i.op in CONTROL_FLOW else self.buffers([end])
+        if i.op in (*CONTROL_FLOW, "async-start"):  # It may overwrite an operand and not return it.
+            visible = reads | self.buffers([i])
+            inside = (x for callee in i.callees for x in self.accesses(callee).values())
+            writes = writes.union(*(access.writes & visible for access in inside))
+        return Access(reads, writes, end)
 
-    def _written_inside(self, caller: Message) -> frozenset[Buffer]:
-        written: set[Buffer] = set()
-        for callee in caller.called_computation_ids:
-            for access in self.accesses(self._computations[callee]).values():
-                written |= access.writes
-        return frozenset(written & self.buffers([caller.id, *caller.operand_ids]))
-
-    def _visit(self, computation: Message, *, is_fused: bool) -> None:
-        if computation.root_id in self.arrays:
+    def _visit(self, computation: Computation, *, is_fused: bool) -> None:
+        if computation.root in self.arrays:
             return
-        for i in computation.instructions:  # Operands come first.
-            operands = [self.arrays[x] for x in i.operand_ids]
+        for i in computation.listed:
+            operands = [self.arrays[x] for x in i.operands]
             passed_on = _passed_on(i, operands)
             if passed_on is not None:
-                self.arrays[i.id] = passed_on
+                self.arrays[i] = passed_on
                 continue
-            results = self.arrays[i.id] = arrays_in(i.shape)
+            results = self.arrays[i] = {at: Array(shape) for at, shape in i.shape.arrays.items()}
             for array in results.values():
                 self._shared.add(array)
             self._share_in_place(i, operands, results, is_fused)
@@ -110,19 +103,23 @@ class Storage:
         for index in one.keys() & other.keys():
             self._shared.merge(one[index], other[index])
 
+    def _share_aliases(
+        self, aliases: Iterable[Alias], operands: Sequence[Arrays], results: Arrays
+    ) -> None:
+        for alias in aliases:
+            self._share(_part(operands[alias.operand], alias.part), _part(results, alias.result))
+
     def _share_in_place(
-        self, i: Message, operands: Sequence[Arrays], results: Arrays, is_fused: bool
+        self, i: Instruction, operands: Sequence[Arrays], results: Arrays, is_fused: bool
     ) -> None:
         """Joins results with the operands that they overwrite."""
-        for pair in i.output_operand_aliasing:
-            overwritten = _part(operands[pair.operand_index], pair.operand_shape_index)
-            self._share(overwritten, _part(results, pair.output_shape_index))
-        if i.opcode == "dynamic-update-slice":
+        self._share_aliases(i.aliases, operands, results)
+        if i.op == "dynamic-update-slice":
             self._share(operands[0], results)
-        elif i.opcode == "scatter":
+        elif i.op == "scatter":
             for operand, result in zip(operands, results.values(), strict=False):
                 self._share(operand, {(): result})
-        elif not is_fused and i.opcode not in _KNOWN:
+        elif not is_fused and i.op not in _KNOWN:
             self._share_if_possible(operands, results)
 
     def _share_if_possible(self, operands: Sequence[Arrays], results: Arrays) -> None:
@@ -136,44 +133,34 @@ class Storage:
                 self._shared.merge(operand, result)
 
     def _share_with_callees(
-        self, i: Message, operands: Sequence[Arrays], results: Arrays, is_fused: bool
+        self, i: Instruction, operands: Sequence[Arrays], results: Arrays, is_fused: bool
     ) -> None:
         """A callee works in its caller's buffers. So a fusion that ends in a write is in place."""
 
-        def enter(callee_id: int, given: Sequence[Arrays], returned: Arrays) -> None:
-            callee = self._computations[callee_id]
-            self._visit(callee, is_fused=is_fused or i.opcode == "fusion")
-            for parameter, arrays in zip(editing.parameters(callee), given, strict=True):
-                self._share(self.arrays[parameter.id], arrays)
-            self._share(self.arrays[callee.root_id], returned)
+        def enter(callee: Computation, given: Sequence[Arrays], returned: Arrays) -> None:
+            self._visit(callee, is_fused=is_fused or i.op == "fusion")
+            for parameter, arrays in zip(callee.parameters, given, strict=True):
+                self._share(self.arrays[parameter], arrays)
+            self._share(self.arrays[callee.root], returned)
 
-        callees = i.called_computation_ids
-        match i.opcode:
+        match i.op:
             case "call" | "fusion":
-                enter(callees[0], operands, results)
+                enter(i.callees[0], operands, results)
             case "async-start":
-                enter(callees[0], operands, _part(results, [1]))
+                enter(i.callees[0], operands, _part(results, [1]))
             case "conditional":
-                for branch, given in zip(callees, operands[1:], strict=True):
+                for branch, given in zip(i.callees, operands[1:], strict=True):
                     enter(branch, [given], results)
             case "while":
-                body, condition = callees
+                body, condition = i.callees
                 self._share(operands[0], results)
                 enter(body, operands, results)
                 enter(condition, operands, {})
 
-    def _share_donations(self, module: Message) -> None:
-        entry = proto.entry(module)
-        parameters = editing.parameters(entry)
-        for pair in module.input_output_alias.entries:
-            argument = self.arrays[parameters[pair.parameter_number].id]
-            result = _part(self.arrays[entry.root_id], pair.output_shape_index)
-            self._share(_part(argument, pair.parameter_shape_index), result)
 
-
-def _passed_on(i: Message, operands: Sequence[Arrays]) -> Arrays | None:
+def _passed_on(i: Instruction, operands: Sequence[Arrays]) -> Arrays | None:
     """The results of an instruction that makes no array of its own."""
-    match i.opcode:
+    match i.op:
         case "tuple":
             return {
                 (position, *index): array
@@ -181,10 +168,10 @@ def _passed_on(i: Message, operands: Sequence[Arrays]) -> Arrays | None:
                 for index, array in arrays.items()
             }
         case "get-tuple-element":
-            return _part(operands[0], [i.tuple_index])
+            return _part(operands[0], [i.index])
         case "add-dependency" | "async-update" | "bitcast" | "opt-barrier":
             return operands[0]
-        case "copy" if i.shape.element_type == proto.TUPLE:  # It copies only the pointers.
+        case "copy" if i.shape.is_tuple:  # It copies only the pointers.
             return operands[0]
         case "async-done":
             return _part(operands[0], [1])
@@ -199,3 +186,38 @@ def _part(arrays: Arrays, prefix: Sequence[int]) -> Arrays:
     if start in arrays:
         return {(): arrays[start]}
     return {index[depth:]: array for index, array in arrays.items() if index[:depth] == start}
+
+
+class Usage:
+    """The temporary buffers that each instruction of a computation makes and reads."""
+
+    def __init__(self, storage: Storage, computation: Computation) -> None:
+        order, accesses = computation.instructions, storage.accesses(computation)
+        self.makes = {i: set[Buffer]() for i in order}
+        self.reads = {i: set[Buffer]() for i in order}
+        callers_own = storage.buffers([computation.root, *computation.parameters])
+        temporary = set[Buffer]()
+        for i in filter(accesses.__contains__, order):
+            self.reads[i] = temporary & accesses[i].reads
+            self.makes[i] = set(accesses[i].writes - callers_own - temporary)
+            temporary |= self.makes[i]
+            if i.done:  # A transfer holds both sides until it ends.
+                self.reads[i.done] = self.reads[i] | self.makes[i]
+
+    def frees(self, order: Sequence[Instruction]) -> Iterator[tuple[Instruction, set[Buffer]]]:
+        """Each instruction, with the buffers that it is the last to use in this order."""
+        last_use = {buffer: i for i in order for buffer in self.makes[i] | self.reads[i]}
+        for i in order:
+            yield i, {buffer for buffer in self.makes[i] | self.reads[i] if last_use[buffer] is i}
+
+    def peak(self, order: Sequence[Instruction]) -> int:
+        live = peak = 0
+        for i, freed in self.frees(order):
+            live += device_bytes(self.makes[i])
+            peak = max(peak, live)
+            live -= device_bytes(freed)
+        return peak
+
+
+def device_bytes(buffers: Iterable[Buffer]) -> int:
+    return sum(buffer.shape.device_bytes for buffer in buffers)

@@ -6,16 +6,16 @@ of another shape in that loop, so a second one makes the result for the device f
 """
 
 import dataclasses
+import functools
 import graphlib
-import itertools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from offload_opt._hlo import editing, proto
+from offload_opt._hlo import editing
 from offload_opt._hlo.host import loops
-from offload_opt._hlo.proto import Message
+from offload_opt._hlo.shapes import Shape
+from offload_opt._hlo.view import Computation, Instruction, Module, reached
 
 _READ, _WRITE = "dynamic-slice", "dynamic-update-slice"
 
@@ -28,269 +28,195 @@ class _Unknown(Exception):
 class _Step:
     """An instruction, without the fusion or the copies around it. Equal steps are one object."""
 
-    like: Message
+    like: Instruction
     operands: tuple["_Step", ...]
 
-    def walk(self, stop: Mapping["_Step", object], seen: set["_Step"]) -> Iterator["_Step"]:
-        """Itself and what it is made from, operands first."""
-        if self not in seen:
-            seen.add(self)
-            for operand in () if self in stop else self.operands:
-                yield from operand.walk(stop, seen)
-            yield self
 
-
-def rebuild(module: Message, pairs: Mapping[int, int]) -> bool:
-    """`pairs` gives the parameter that some results overwrite. Says whether `module` changed."""
-    main = proto.entry(module)
-    given = editing.parameters(main)
-    try:
-        results = _Reader(module).results(main, [_Step(_copied(x), ()) for x in given])
-        writes = [results[number] for number in pairs]
-        if not all(
-            x.like.opcode == _WRITE and x.operands[0].like.id == given[at].id
-            for x, at in zip(writes, pairs.values(), strict=True)
-        ):
-            return False
-        plan = _plan(results, writes)
-    except (_Unknown, graphlib.CycleError):
-        return False
-    _Writer(module, main).write(plan, results)
-    return True
-
-
-def _copied(instruction: Message) -> Message:
-    copy = type(instruction)()
-    copy.CopyFrom(instruction)
-    return copy
-
-
-class _Reader:
-    def __init__(self, module: Message) -> None:
-        self.computations = {c.id: c for c in module.computations}
-        self.steps: dict[tuple[bytes, tuple[_Step, ...]], _Step] = {}
-
-    def results(self, computation: Message, given: Sequence[_Step]) -> list[_Step]:
-        known: dict[int, list[_Step]] = {}
-        for i in computation.instructions:
-            operands = [step for x in i.operand_ids for step in known[x]]
-            match i.opcode:
-                case "parameter":
-                    known[i.id] = [given[i.parameter_number]]
-                case "tuple":
-                    known[i.id] = operands
-                case "copy" if loops.is_row_major(i.shape):
-                    known[i.id] = operands
-                case "get-tuple-element":
-                    known[i.id] = [operands[i.tuple_index]]
-                case "fusion" | "call":
-                    known[i.id] = self.results(
-                        self.computations[i.called_computation_ids[0]], operands
-                    )
-                case _:
-                    known[i.id] = [self._step(i, tuple(operands))]
-        return known[computation.root_id]
-
-    def _step(self, i: Message, operands: tuple[_Step, ...]) -> _Step:
-        is_scalar = [math.prod(x.like.shape.dimensions) == 1 for x in operands]
-        is_known = (
-            i.opcode in loops.ELEMENTWISE
-            or (i.opcode in (_READ, _WRITE) and operands[0].like.opcode == "parameter")
-            or (i.opcode in ("broadcast", "bitcast", "reshape") and all(is_scalar))
-            or (i.opcode == "constant" and not i.shape.dimensions)
-        )
-        if not (is_known and loops.is_row_major(i.shape)):
-            raise _Unknown
-        bare = _copied(i)
-        for field in (
-            "name",
-            "id",
-            "operand_ids",
-            "control_predecessor_ids",
-            "metadata",
-            "frontend_attributes",
-            "backend_config",
-        ):
-            bare.ClearField(field)
-        key = bare.SerializeToString(deterministic=True), operands
-        return self.steps.setdefault(key, _Step(_copied(i), operands))
+_Written = Mapping[_Step, _Step]
+"""New slices that can be read back from memory, and the write that put each there."""
 
 
 @dataclasses.dataclass(frozen=True)
 class _Loop:
     results: list[_Step]
-    reread: Mapping[_Step, _Step]
-    """New slices that it reads back from memory, and the write that put each there."""
+    reread: _Written
 
 
-def _plan(results: Sequence[_Step], writes: Sequence[_Step]) -> list[_Loop]:
-    """Loops, in an order in which none reads an old slice that an earlier one has replaced."""
-    write_of = {write.operands[0]: write for write in writes}
-    new_slices = {write.operands[1]: write for write in writes}
+def rebuild(module: Module, pairs: Mapping[int, int]) -> bool:
+    """`pairs` gives the parameter that some results overwrite. Says whether `module` changed."""
+    given = [_Step(parameter, ()) for parameter in module.entry.parameters]
+    try:
+        results = _flattened(module.entry, given, {})
+        for result, number in pairs.items():
+            if results[result].like.op != _WRITE or results[result].operands[0] != given[number]:
+                return False
+        plan = _Planner([results[result] for result in pairs]).loops(results)
+    except (_Unknown, graphlib.CycleError):
+        return False
+    _write_code(module, plan, results)
+    return True
 
-    def old_reads(step: _Step, stop: Mapping[_Step, _Step]) -> set[_Step]:
+
+def _flattened(
+    computation: Computation, given: Sequence[_Step], steps: dict[object, _Step]
+) -> list[_Step]:
+    """The step for each of its results. `steps` has all so far, by what they compute."""
+    known: dict[Instruction, list[_Step]] = {}
+    for i in computation.listed:
+        operands = [step for x in i.operands for step in known[x]]
+        if i.op == "parameter":
+            known[i] = [given[i.index]]
+        elif i.op == "tuple" or (i.op == "copy" and i.shape.is_row_major):
+            known[i] = operands
+        elif i.op == "get-tuple-element":
+            known[i] = [operands[i.index]]
+        elif i.op in ("fusion", "call"):
+            known[i] = _flattened(i.callees[0], operands, steps)
+        elif _is_known(i, operands) and i.shape.is_row_major:
+            step = _Step(i, tuple(operands))
+            known[i] = [steps.setdefault((editing.operation(i), step.operands), step)]
+        else:
+            raise _Unknown
+    return known[computation.root]
+
+
+def _is_known(i: Instruction, operands: Sequence[_Step]) -> bool:
+    if i.op in (_READ, _WRITE):
+        return operands[0].like.op == "parameter"
+    if i.op in ("broadcast", "bitcast", "reshape"):
+        return all(x.like.shape.size == 1 for x in operands)
+    return i.op in loops.ELEMENTWISE or (i.op == "constant" and not i.shape.dims)
+
+
+def _made_from(step: _Step, written: _Written) -> set[_Step]:
+    """Itself, and all that it must compute because it cannot read it back."""
+    return reached([step], lambda x: () if x in written else x.operands).difference(written)
+
+
+class _Planner:
+    """Finds loops, in an order in which none reads an old slice that an earlier one has replaced.
+
+    The operands of a write are the whole array, the new slice, and then its offsets.
+    """
+
+    def __init__(self, writes: Sequence[_Step]) -> None:
+        self.writes = writes
+        self.write_of = {write.operands[0]: write for write in writes}
+
+    def loops(self, results: Sequence[_Step]) -> list[_Loop]:
+        others = [step for step in dict.fromkeys(results) if step not in self.writes]
+        has_repeats = len(others) + len(self.writes) != len(results)
+        if has_repeats or any(x.like.op == "parameter" for x in others):
+            raise _Unknown
+        new_slices = {write.operands[1]: write for write in self.writes}
+        first = [_Loop([x], {}) for x in others if self._old_reads(x, new_slices)]
+        last = [_Loop([x], new_slices) for x in others if not self._old_reads(x, new_slices)]
+        writing = [loop for leaf in self._leaves() for loop in self._loops_of_leaf(leaf)]
+        return [*first, *writing, *last]
+
+    def _old_reads(self, step: _Step, written: _Written) -> set[_Step]:
         """The writes to the arrays that `step` reads as they were."""
         found = set()
-        for x in (x for x in step.walk(stop, set()) if x not in stop):
-            if x.like.opcode == _WRITE or (
-                x.like.opcode != _READ and not write_of.keys().isdisjoint(x.operands)
-            ):
+        for x in _made_from(step, written):
+            reads_whole = x.like.op != _READ and not self.write_of.keys().isdisjoint(x.operands)
+            if reads_whole or x.like.op == _WRITE:
                 raise _Unknown
-            if x.like.opcode == _READ and (write := write_of.get(x.operands[0])):
-                if (
-                    x.operands[1:] != write.operands[2:]
-                    or x.like.shape != write.operands[1].like.shape
-                ):
+            if x.like.op == _READ and (write := self.write_of.get(x.operands[0])):
+                _, new_slice, *offsets = write.operands
+                if list(x.operands[1:]) != offsets or x.like.shape != new_slice.like.shape:
                     raise _Unknown
                 found.add(write)
         return found
 
-    others = [step for step in dict.fromkeys(results) if step not in writes]
-    if len(others) + len(writes) != len(results) or any(
-        x.like.opcode == "parameter" for x in others
-    ):
-        raise _Unknown
-    first = [_Loop([x], {}) for x in others if old_reads(x, new_slices)]
-    last = [_Loop([x], new_slices) for x in others if not old_reads(x, new_slices)]
+    def _leaves(self) -> list[list[_Step]]:
+        """The writes, in groups that share no array."""
+        leaves = DisjointSet(self.writes)
+        first_reader: dict[_Step, _Step] = {}
+        for write in self.writes:
+            for x in _made_from(write.operands[1], {}):
+                if x.like.op == "parameter" and x.like.shape.dims:
+                    leaves.merge(write, first_reader.setdefault(x, write))
+            for other in self._old_reads(write.operands[1], {}):
+                leaves.merge(write, other)
+        return [sorted(leaf, key=self.writes.index) for leaf in leaves.subsets()]
 
-    leaves = DisjointSet(writes)
-    first_reader: dict[_Step, _Step] = {}
-    for write in writes:
-        for x in write.operands[1].walk({}, set()):
-            if x.like.opcode == "parameter" and x.like.shape.dimensions:
-                leaves.merge(write, first_reader.setdefault(x, write))
-        for other in old_reads(write.operands[1], {}):
-            leaves.merge(write, other)
-    by_leaf = ([x for x in writes if x in leaf] for leaf in leaves.subsets())
-    return [*first, *(x for leaf in by_leaf for x in _loops_of_leaf(leaf, old_reads)), *last]
+    def _loops_of_leaf(self, writes: list[_Step]) -> list[_Loop]:
+        """A later loop reads back what earlier ones have written.
 
+        So a host weight follows its master, though each is computed from the other's old value.
+        """
+        found, written = list[_Loop](), dict[_Step, _Step]()
+        while writes:
+            run = self._next_run(writes, written)
+            needs = {x: self._old_reads(x.operands[1], written) - {x} for x in run}
+            readers = {x: [y for y in run if x in needs[y]] for x in run}
+            found.append(_Loop(list(graphlib.TopologicalSorter(readers).static_order()), written))
+            written = written | {x.operands[1]: x for x in run}
+            writes = [x for x in writes if x not in run]
+        return found
 
-def _loops_of_leaf(
-    writes: list[_Step], old_reads: Callable[[_Step, Mapping[_Step, _Step]], set[_Step]]
-) -> list[_Loop]:
-    """A loop writes slices of one type. A later one reads back what earlier ones have written.
-
-    So a host weight follows its master, though each is computed from the other's old value.
-    """
-
-    def kind(write: _Step) -> object:
-        return write.like.shape, write.operands[1].like.shape, write.operands[2:]
-
-    found, written = list[_Loop](), dict[_Step, _Step]()
-    while writes:
-        needs = {x: old_reads(x.operands[1], written) - {x} for x in writes}
-        for leader in sorted(writes, key=lambda x: -sum(kind(y) == kind(x) for y in writes)):
-            run = [x for x in writes if kind(x) == kind(leader)]
+    def _next_run(self, writes: Sequence[_Step], written: _Written) -> list[_Step]:
+        """A loop writes slices of one type at one offset. The commonest kind is tried first."""
+        kinds: dict[object, list[_Step]] = {}
+        for x in writes:
+            kinds.setdefault((x.like.shape, x.operands[1].like.shape, x.operands[2:]), []).append(x)
+        for run in sorted(kinds.values(), key=len, reverse=True):
             while run:  # What the others still need as it was must wait.
-                stop = written | {x.operands[1]: x for x in run}
+                afterwards = {**written, **{x.operands[1]: x for x in run}}
                 rest = [x for x in writes if x not in run]
-                blocked = {y for x in rest for y in old_reads(x.operands[1], stop)}
+                blocked = {y for x in rest for y in self._old_reads(x.operands[1], afterwards)}
                 if blocked.isdisjoint(run):
-                    break
+                    return run
                 run = [x for x in run if x not in blocked]
-            if run:
-                break
-        else:
-            raise _Unknown
-        readers = {x: {y for y in run if x in needs[y]} for x in run}
-        found.append(_Loop(list(graphlib.TopologicalSorter(readers).static_order()), written))
-        writes, written = rest, stop  # pyright: ignore[reportPossiblyUnboundVariable]
-    return found
+        raise _Unknown
 
 
-class _Writer:
-    def __init__(self, module: Message, main: Message) -> None:
-        self.module, self.main, self.ids = module, main, proto.unused_ids(main)
-        self.read = next(
-            (_copied(i) for c in module.computations for i in c.instructions if i.opcode == _READ),
-            None,
-        )
-        self.made: dict[_Step, int] = {}
+def _write_code(module: Module, plan: Sequence[_Loop], results: Sequence[_Step]) -> None:
+    """Replaces all of the entry but its parameters."""
+    main = module.entry
+    old = {i for i in main.listed if i.op != "parameter"}
+    made: dict[_Step, Instruction] = {}
+    previous = []
+    for loop in plan:
+        fusion = _fuse(module, loop, made)
+        fusion.waits_for, previous = previous, [fusion]
+        if len(loop.results) == 1:
+            made[loop.results[0]] = fusion
+            continue
+        for at, step in enumerate(loop.results):
+            shape = step.like.shape
+            made[step] = editing.add(main, "slices.{id}", "get-tuple-element", shape, [fusion], at)
+    returned = [made[step] for step in results]
+    main.root = editing.add(main, "slices.{id}", "tuple", main.root.shape, returned)
+    editing.settle(main, dropped=old)
+    editing.drop_unused_computations(module)
 
-    def write(self, plan: Sequence[_Loop], results: Sequence[_Step]) -> None:
-        main, shape = self.main, _copied(proto.root(self.main)).shape
-        old = {i.id for i in main.instructions if i.opcode != "parameter"}
-        previous: list[int] = []
-        for loop in plan:
-            fusion = self._fuse(loop)
-            fusion.control_predecessor_ids[:], previous = previous, [fusion.id]
-            for index, step in enumerate(loop.results):
-                self.made[step] = (
-                    fusion.id
-                    if len(loop.results) == 1
-                    else self._add(
-                        "get-tuple-element", step.like.shape, [fusion.id], tuple_index=index
-                    ).id
-                )
-        main.root_id = self._add("tuple", shape, [self.made[step] for step in results]).id
-        editing.settle(main, None, old)
-        editing.drop_unused_computations(self.module)
 
-    def _add(
-        self, opcode: str, shape: Message, operands: Sequence[int], **fields: object
-    ) -> Message:
-        this = next(self.ids)
-        return self.main.instructions.add(
-            name=f"slices.{this}",
-            id=this,
-            opcode=opcode,
-            shape=shape,
-            operand_ids=operands,
-            **fields,
-        )
+def _fuse(module: Module, loop: _Loop, made: Mapping[_Step, Instruction]) -> Instruction:
+    """Adds `loop` to the entry. `made` has the results of the loops before it."""
+    body, operands = editing.new_computation(module, "slices_loop"), []
 
-    def _fuse(self, loop: _Loop) -> Message:
-        number = max(c.id for c in self.module.computations) + 1
-        body = self.module.computations.add(name=f"slices_loop.{number}", id=number)
-        # An instruction's id begins with its computation's.
-        ids, operands, inside = itertools.count(number << 32), [], dict[_Step, int]()
+    def parameter(source: Instruction) -> Instruction:
+        operands.append(source)
+        return editing.add(body, "given.{id}", "parameter", source.shape, index=len(operands) - 1)
 
-        def parameter(source: int, shape: Message) -> int:
-            this = next(ids)
-            body.instructions.add(
-                name=f"given.{this}",
-                id=this,
-                opcode="parameter",
-                shape=shape,
-                parameter_number=len(operands),
-            )
-            operands.append(source)
-            return this
+    @functools.cache
+    def add(step: _Step) -> Instruction:
+        if write := loop.reread.get(step):
+            any_read = next((i for i in module.instructions() if i.op == _READ), None)
+            if any_read is None:
+                raise RuntimeError("host code writes slices and reads none")
+            whole = parameter(made[write])
+            read = editing.add_copy(body, any_read, [whole, *map(add, write.operands[2:])])
+            read.shape = step.like.shape
+            return read
+        if step.like.op == "parameter":
+            return parameter(step.like)
+        return editing.add_copy(body, step.like, list(map(add, step.operands)))
 
-        def add(step: _Step) -> int:
-            if step in inside:
-                return inside[step]
-            if write := loop.reread.get(step):
-                if self.read is None:
-                    raise RuntimeError("host code writes slices and reads none")
-                whole = parameter(self.made[write], write.like.shape)
-                made = editing.append(body, self.read, ids, [whole, *map(add, write.operands[2:])])
-                made.shape.CopyFrom(step.like.shape)
-                made.dynamic_slice_sizes[:] = step.like.shape.dimensions
-                inside[step] = made.id
-            elif step.like.opcode == "parameter":
-                inside[step] = parameter(step.like.id, step.like.shape)
-            else:
-                inside[step] = editing.append(
-                    body, step.like, ids, list(map(add, step.operands))
-                ).id
-            return inside[step]
-
-        roots = list(map(add, loop.results))
-        shape = loop.results[0].like.shape
-        body.root_id = roots[0]
-        if len(roots) > 1:
-            shape = type(shape)(
-                element_type=proto.TUPLE, tuple_shapes=[x.like.shape for x in loop.results]
-            )
-            body.root_id = next(ids)
-            body.instructions.add(
-                name=f"results.{body.root_id}",
-                id=body.root_id,
-                opcode="tuple",
-                shape=shape,
-                operand_ids=roots,
-            )
-        return self._add(
-            "fusion", shape, operands, fusion_kind="kLoop", called_computation_ids=[number]
-        )
+    roots = list(map(add, loop.results))
+    body.root = roots[0]
+    if len(roots) > 1:
+        shape = Shape.tuple_of(root.shape for root in roots)
+        body.root = editing.add(body, "results.{id}", "tuple", shape, roots)
+    return editing.add_loop(module.entry, "slices.{id}", body, operands)

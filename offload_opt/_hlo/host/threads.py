@@ -9,36 +9,30 @@ import math
 from collections.abc import Sequence
 
 from offload_opt._hlo.host import loops
-from offload_opt._hlo.proto import Message
+from offload_opt._hlo.view import Computation, Module
 
 _ELEMENTS_A_THREAD = 2**16
 
 
-def partition(module: Message, threads: int) -> bool:
+def partition(module: Module, threads: int) -> bool:
     """Edits `module`, and says whether it changed."""
-    bodies = {computation.id: computation for computation in module.computations}
     changed = False
-    for loop in (i for c in module.computations for i in c.instructions):
-        if loops.is_ours(loop, bodies) and (
-            shape := _written(bodies[loop.called_computation_ids[0]])
-        ):
+    for loop in filter(loops.is_ours, module.instructions()):
+        if shape := _written(loop.callees[0]):
             config = {"outer_dimension_partitions": _partitions(shape, threads)}
-            loop.backend_config = json.dumps(config).encode()
-            changed = True
+            loop.backend_config, changed = json.dumps(config).encode(), True
     return changed
 
 
-def _written(body: Message) -> Sequence[int]:
+def _written(body: Computation) -> Sequence[int]:
     """The shape that a loop runs over, or none if it is not one that we know."""
-    steps = {step.id: step for step in body.instructions}
-    written = steps[body.root_id]
-    if is_merged := written.opcode == "tuple":
-        written = steps[written.operand_ids[0]]
-    if written.opcode == "dynamic-update-slice":
-        written = steps[written.operand_ids[1]]
-    elif not is_merged and written.opcode not in loops.ELEMENTWISE:
+    is_merged = body.root.op == "tuple"
+    written = body.root.operands[0] if is_merged else body.root
+    if written.op == "dynamic-update-slice":
+        written = written.operands[1]
+    elif not is_merged and written.op not in loops.ELEMENTWISE:
         return ()
-    return written.shape.dimensions if loops.is_row_major(written.shape) else ()
+    return written.shape.dims if written.shape.is_row_major else ()
 
 
 def _partitions(shape: Sequence[int], threads: int) -> list[str]:

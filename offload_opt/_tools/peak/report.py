@@ -5,9 +5,8 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from offload_opt._hlo import sources, view
+from offload_opt._hlo import view
 from offload_opt._hlo.device.storage import Buffer
-from offload_opt._hlo.proto import Message
 from offload_opt._tools.peak.buffers import Buffers
 from offload_opt._tools.peak.roles import PARTS, REST, WEIGHTS, Argument, Roles
 from offload_opt._units import format_bytes, format_table
@@ -65,7 +64,7 @@ def of(module: view.Module, nbytes: int, arguments: Sequence[Argument]) -> Peak:
     parts[REST] += nbytes - sum(parts.values())  # Padding, and gaps between buffers.
 
     def described(buffer: Buffer) -> LiveBuffer:
-        source = _source(module, buffers, roles, buffer)
+        source = _source(buffers, roles, buffer)
         kind = str(buffers.shapes[buffer])
         return LiveBuffer(buffers.device_bytes(buffer), roles.part(buffer), kind, source)
 
@@ -90,12 +89,12 @@ def _whole_stacks(module: view.Module, buffers: Buffers, roles: Roles) -> Iterat
             yield from (x for x in on_device if buffers.shapes[x].size in stored)
 
 
-def _source(module: view.Module, buffers: Buffers, roles: Roles, buffer: Buffer) -> str:
+def _source(buffers: Buffers, roles: Roles, buffer: Buffer) -> str:
     def origin(this: Buffer) -> str | None:
         if this in roles.arguments:
             return roles.arguments[this].name
-        lines = (sources.line_of(module.message, x) for x in _makers(buffers, this))
-        return next(filter(None, lines), None)
+        lines = filter(None, (i.line for i in _makers(buffers, this)))
+        return next((f"{file}:{number}" for file, number in lines), None)
 
     if found := origin(buffer):
         return found
@@ -104,12 +103,12 @@ def _source(module: view.Module, buffers: Buffers, roles: Roles, buffer: Buffer)
     if found := min(filter(None, map(origin, copied)), default=None):
         return f"from {found}"
     makers = _makers(buffers, buffer)
-    return next((x.metadata.op_name for x in makers if x.metadata.op_name), makers[0].name)
+    return next((x.scope for x in makers if x.scope), makers[0].name)
 
 
-def _makers(buffers: Buffers, buffer: Buffer) -> list[Message]:
+def _makers(buffers: Buffers, buffer: Buffer) -> list[view.Instruction]:
     if buffer in buffers.arguments:
         return [buffers.arguments[buffer]]
     # The zeros that a loop starts from say less than the work that fills them.
     writers = (x.instruction for x in sorted(buffers.writers[buffer], key=lambda x: not x.reads))
-    return [i.message for writer in writers for i in (writer, *writer.inside())]
+    return [i for writer in writers for i in (writer, *writer.inside())]

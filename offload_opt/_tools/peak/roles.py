@@ -7,10 +7,11 @@ backward pass multiplies by activations and by their cotangents, and never by a 
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from offload_opt._compat import Shape
 from offload_opt._hlo.device.storage import Buffer
+from offload_opt._hlo.view import reached
 from offload_opt._tools.peak.buffers import Buffers, Work
 
 WEIGHTS, GRADIENTS, ACTIVATIONS = "weights", "gradients", "activations"
@@ -20,7 +21,7 @@ PARTS = (WEIGHTS, GRADIENTS, ACTIVATIONS, STATE, INPUTS, REST)
 
 @dataclasses.dataclass(frozen=True)
 class Argument:
-    """One array that the step is given."""
+    """One array that the step is given, or returns."""
 
     name: str
     part: str
@@ -29,6 +30,7 @@ class Argument:
     shard: Shape
     shard_bytes: int
     on_host: bool
+    is_donated: bool = False
 
 
 class Roles:
@@ -46,15 +48,17 @@ class Roles:
                     readers[read].add(written)
 
         def made_from(part: str) -> set[Buffer]:
-            return _reached((x for x in buffers.arguments if self._given_as(x) == part), readers)
+            given = [x for x in buffers.arguments if self._given_as(x) == part]
+            return reached(given, readers.__getitem__)
 
         backward = list(filter(_is_backward, buffers.work))
         self._made_backward = {x for work in backward for x in work.writes}
-        self._after_backward = _reached(self._made_backward.difference(buffers.arguments), readers)
+        temporaries = self._made_backward.difference(buffers.arguments)
+        self._after_backward = reached(temporaries, readers.__getitem__)
         # A matmul that adds to a gradient in place reads it too, but not as a factor.
         matmuls = (work for work in backward if work.instruction.is_matmul)
         factors = (x for work in matmuls for x in work.reads - work.writes)
-        self._needed_backward = _reached(factors, sources)
+        self._needed_backward = reached(factors, sources.__getitem__)
         self._from_state, self._from_inputs = made_from(STATE), made_from(INPUTS)
         self._from_weights = made_from(WEIGHTS)
         self._read = {x for work in buffers.work for x in work.reads}
@@ -112,12 +116,3 @@ def _sizes(weight: Argument) -> Iterator[int]:
         size = math.prod(shape)
         yield size
         yield from (size // length for length in shape if length)
-
-
-def _reached(starts: Iterable[Buffer], edges: Mapping[Buffer, set[Buffer]]) -> set[Buffer]:
-    found, pending = set(), list(starts)
-    while pending:
-        if (buffer := pending.pop()) not in found:
-            found.add(buffer)
-            pending += edges.get(buffer, ())
-    return found
