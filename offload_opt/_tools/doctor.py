@@ -20,6 +20,8 @@ from offload_opt._tools import measure, parity
 from offload_opt._units import format_bytes
 
 _ELEMENTS = 2**25
+_PLUGINS = ("libtpu", "jax-cuda13-plugin", "jax-cuda12-plugin")
+_PACKAGES = ("offload-opt", "jax", "jaxlib", "optax", *_PLUGINS)
 
 
 class Unfit(RuntimeError):
@@ -28,16 +30,7 @@ class Unfit(RuntimeError):
 
 def examine() -> Iterator[str]:
     """Lines of the report, as they become known."""
-    packages = (
-        "offload-opt",
-        "jax",
-        "jaxlib",
-        "optax",
-        "libtpu",
-        "jax-cuda13-plugin",
-        "jax-cuda12-plugin",
-    )
-    yield "versions: " + ", ".join(filter(None, map(_version, packages)))
+    yield "versions: " + ", ".join(filter(None, map(_version, _PACKAGES)))
     device, settings, backend = jax.local_devices()[0], [], _backends.likely()
     yield f"devices: {jax.local_device_count()} x {device.device_kind} ({device.platform})"
     capacity.require_host_memory(device)
@@ -81,9 +74,8 @@ def examine() -> Iterator[str]:
     )
 
     link = measure.link_rate(_ELEMENTS)
-    yield f"link bandwidth: {link:.1f} GB/s" + " (a copy within RAM: the CPU has no link)" * (
-        not backend.has_link
-    )
+    remark = "" if backend.has_link else " (a copy within RAM: the CPU has no link)"
+    yield f"link bandwidth: {link:.1f} GB/s{remark}"
     host = measure.host_rate(_ELEMENTS, link)
     yield (
         f"host bandwidth: {measure.memory_rate(_ELEMENTS):.1f} GB/s scaling an array, {host:.1f} "
@@ -136,11 +128,8 @@ def _version(package: str) -> str | None:
 
 
 def _numa_nodes(cores: set[int]) -> list[int]:
-    links = (
-        p
-        for core in cores
-        for p in pathlib.Path(f"/sys/devices/system/cpu/cpu{core}").glob("node[0-9]*")
-    )
+    folders = [pathlib.Path(f"/sys/devices/system/cpu/cpu{core}") for core in cores]
+    links = [link for folder in folders for link in folder.glob("node[0-9]*")]
     return sorted({int(link.name.removeprefix("node")) for link in links})
 
 

@@ -15,10 +15,10 @@ from offload_opt._optimizer.on_host import on_host
 from offload_opt._optimizer.transform import offload
 from offload_opt._tools.explain import step_traffic
 
-_LEAVES = 8
+_LEAVES, _REPEATS = 8, 5
 
 
-def best_seconds(step: Callable[[PyTree], PyTree], carry: PyTree, repeats: int = 5) -> float:
+def _best_seconds(step: Callable[[PyTree], PyTree], carry: PyTree) -> float:
     """The fastest of several calls of `carry = step(carry)`, after one to warm up."""
 
     def run() -> None:
@@ -26,7 +26,7 @@ def best_seconds(step: Callable[[PyTree], PyTree], carry: PyTree, repeats: int =
         carry = jax.block_until_ready(step(carry))
 
     run()
-    return min(timeit.repeat(run, repeat=repeats, number=1))
+    return min(timeit.repeat(run, repeat=_REPEATS, number=1))
 
 
 def _ones(elements: int, kind: str) -> jax.Array:
@@ -34,42 +34,31 @@ def _ones(elements: int, kind: str) -> jax.Array:
     return jax.device_put(np.ones(elements, np.float32), sharding, may_alias=False)
 
 
+def _rate_both_ways(step: Callable[[jax.Array], jax.Array], elements: int) -> float:
+    """GB/s of a step that reads a host array of float32 once, and writes it once."""
+    return 2 * 4 * elements / _best_seconds(step, _ones(elements, _compat.HOST_KIND)) / 1e9
+
+
 def link_rate(elements: int) -> float:
     """GB/s, as the mean of one trip to the device and one back."""
     fetch = jax.jit(lambda x: jax.device_put(x, _compat.DEVICE))
     store = jax.jit(lambda x: jax.device_put(x, _compat.HOST))
-    return (
-        8
-        * elements
-        / best_seconds(lambda x: store(fetch(x)), _ones(elements, _compat.HOST_KIND))
-        / 1e9
-    )
+    return _rate_both_ways(lambda x: store(fetch(x)), elements)
 
 
 def memory_rate(elements: int) -> float:
     """GB/s of host code that only scales an array in place: the most that any can reach."""
     scale = jitted.jit(on_host(lambda _, s: (None, 0.999 * s)), donate_argnums=1)
-    return (
-        8
-        * elements
-        / best_seconds(lambda s: scale(None, s)[1], _ones(elements, _compat.HOST_KIND))
-        / 1e9
-    )
-
-
-def adam_seconds(elements: int, repeats: int = 5) -> tuple[float, int, int]:
-    """Offloaded Adam's time on that many parameters, its bytes in host code and on the link."""
-    tx = offload(optax.scale_by_adam(), min_size=0)
-    grads = [_ones(elements // _LEAVES, _compat.DEVICE_KIND) for _ in range(_LEAVES)]
-    moved = step_traffic(tx, grads, jax.default_backend())
-    update = jitted.jit(tx.update, donate_argnums=(0, 1))
-    carry = (jax.tree.map(jnp.copy, grads), tx.init(grads))
-    return best_seconds(lambda c: update(*c), carry, repeats), moved.host_memory, moved.link
+    return _rate_both_ways(lambda s: scale(None, s)[1], elements)
 
 
 def host_rate(elements: int, link: float) -> float:
     """GB/s of Adam in host code, without the time that a real link adds."""
-    seconds, host_bytes, link_bytes = adam_seconds(elements)
+    tx = offload(optax.scale_by_adam(), min_size=0)
+    grads = [_ones(elements // _LEAVES, _compat.DEVICE_KIND) for _ in range(_LEAVES)]
+    moved = step_traffic(tx, grads, jax.default_backend())
+    update = jitted.jit(tx.update, donate_argnums=(0, 1))
+    seconds = _best_seconds(lambda x: update(*x), (jax.tree.map(jnp.copy, grads), tx.init(grads)))
     if _backends.likely().has_link:
-        seconds = max(seconds - link_bytes / (link * 1e9), seconds / 10)
-    return host_bytes / seconds / 1e9
+        seconds = max(seconds - moved.link / (link * 1e9), seconds / 10)
+    return moved.host_memory / seconds / 1e9

@@ -73,9 +73,6 @@ class Case:
                 x = layer(x, weights)
         return jnp.square(x @ params["head"]).astype(jnp.float32).mean()
 
-    def step(self, tx: optax.GradientTransformation) -> Any:
-        return _step(self.loss, tx, Trial.WITH_PASS)
-
 
 def _layer(x: Array, weights: PyTree) -> Array:
     return x + jnp.tanh(x @ weights["up"]) @ weights["down"]

@@ -151,7 +151,8 @@ def idle_rewrites(name):
         for case in parity.FIRST_USE:
             tx, (params, batch) = case.offloaded(), jax.tree.map(target.abstract, case.arguments())
             params = offload_opt.to_host(params) if case.host_weights else params
-            traced = case.step(tx).trace(params, offload_opt.abstract_state(tx, params), batch)
+            step = parity._step(case.loss, tx, gate.Trial.WITH_PASS)
+            traced = step.trace(params, offload_opt.abstract_state(tx, params), batch)
             opcodes.update(i.op for i in target.compile(traced).module().code(on_host=False))
     return idle, opcodes
 
