@@ -27,14 +27,14 @@ class Matrix:
 
     values: jax.Array
     total: jax.Array
-    """Takes the gradient, in float32. Nothing reads its values, so it needs no memory."""
+    """Takes the gradient, in float32. Nothing reads its values, so they are never made."""
     scale: jax.Array | None = None
     transposed: jax.Array | None = None
     """Only in FP8, where each operand of a matmul must have the summed axis last."""
 
     @classmethod
     def of(cls, weight: jax.Array, *, fp8: bool) -> Self:
-        values, total = lax.stop_gradient(weight), _stand_in(weight)
+        values, total = lax.stop_gradient(weight), weight.astype(jnp.float32)
         if not fp8:
             return cls(values, total)
         values, scale = _quantized(values, _VALUES)
@@ -50,14 +50,6 @@ class Matrix:
 
     def __rmatmul__(self, x: jax.Array) -> jax.Array:
         return _product(x.reshape(-1, x.shape[-1]), self).reshape(*x.shape[:-1], -1)
-
-
-@jax.custom_jvp
-def _stand_in(weight: jax.Array) -> jax.Array:
-    return jnp.zeros_like(weight, jnp.float32)
-
-
-_stand_in.defjvps(lambda tangent, result, weight: tangent.astype(jnp.float32))
 
 
 def _quantized(x: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
