@@ -15,7 +15,8 @@ import offload_opt
 from benchmarks import cases, contenders, llama, pytorch, timing
 from benchmarks.cases import Case
 from offload_opt import hardware
-from offload_opt.llm import Decoder, Rows, Training, machine
+from offload_opt.llm import Decoder, Rows, Training
+from offload_opt.llm.fitting import machine
 from offload_opt.llm.models import attention
 
 Figures = dict[str, Any]

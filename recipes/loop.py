@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from offload_opt.llm import claims, loop
 from offload_opt.llm.console import is_leader, say
-from offload_opt.llm.saves import Saves, report_memory
+from offload_opt.llm.run import claims, loop
+from offload_opt.llm.run.saves import Saves, report_memory
 from offload_opt.llm.settings import Common
 from recipes import options
 

@@ -109,7 +109,7 @@ class Step:
         loss = outcome.loss
         with jax.named_scope("optimizer"):
             if total is not None:  # The next step's first call discards it, so it is not cleared.
-                sums, _ = self.summing.update(self.summands(grads, loss), total, last=True)
+                sums: PyTree = self.summing.update(self.summands(grads, loss), total, last=True)[0]
                 grads, loss = sums if self.task.extra_args else (sums, loss)
             extra = self._extra_args(loss, grads, given)
             params, state = self.tx.apply(grads, state, params, **extra)

@@ -55,7 +55,7 @@ def finetune(*, config: str | os.PathLike[str] | None = None, **settings: Any) -
 
         from_file = None if config is None else config_file.read(config)
         chosen = Settings.of(settings, from_file)
-        from offload_opt.llm import command  # Slow, so bad settings are refused first.
+        from offload_opt.llm.run import command  # Slow, so bad settings are refused first.
 
         return command.run(chosen)
 

@@ -10,8 +10,9 @@ import pytest
 
 pytest.importorskip("transformers")
 import offload_opt
-from offload_opt.llm import optimizers, split_mask, tuning
+from offload_opt.llm import optimizers, split_mask
 from offload_opt.llm.hub import loading
+from offload_opt.llm.run import tuning
 from tests.support.pretrained import conversation, finetune, folder, load, preferences, write
 
 pytestmark = pytest.mark.emulated

@@ -10,12 +10,12 @@ import pytest
 
 pytest.importorskip("transformers")
 import offload_opt
-from offload_opt.llm import stopping
 from offload_opt.llm.console import InputError
 from offload_opt.llm.hub import loading, stored
 from offload_opt.llm.hub.pretrained import Pretrained
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.tensors import EMBEDDING, HEAD, Tensor
+from offload_opt.llm.run import stopping
 from tests.support import assert_close, assert_equal, kinds, make_mesh
 from tests.support.pretrained import (
     MODELS,

@@ -13,8 +13,8 @@ import pytest
 pytest.importorskip("transformers")
 import safetensors.numpy
 
-from offload_opt.llm import tuning
 from offload_opt.llm.hub import export
+from offload_opt.llm.run import tuning
 from tests.support import ROOT, assert_close, pretrained
 from tests.support.pretrained import conversation, finetune, folder, load, write
 from tests.support.running import finish, losses, start
@@ -122,7 +122,7 @@ def test_neither_divergence_nor_a_full_disk_loses_the_run(run, tmp_path, monkeyp
     flags = "--offload=none", "--checkpoint-every", 1, "--export", tmp_path / "tuned"
     with monkeypatch.context() as patch:
         patch.setattr(export, "save_file", no_room)
-        patch.setattr("offload_opt.llm.metrics.summary.scalar", no_room)
+        patch.setattr("offload_opt.llm.run.metrics.summary.scalar", no_room)
         printed = run("--steps", 2, *flags, status=2)
         assert "cannot write the metrics" in printed
         assert "The training is safe in" in printed

@@ -9,7 +9,8 @@ import pytest
 
 pytest.importorskip("transformers")
 import offload_opt
-from offload_opt.llm import optimizers, steps
+from offload_opt.llm import optimizers
+from offload_opt.llm.fitting import steps
 from offload_opt.llm.settings import Settings
 from offload_opt.llm.training import Rows
 from tests.support import HOST, ROOT, kinds, make_mesh

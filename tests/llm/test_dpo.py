@@ -11,9 +11,10 @@ pytest.importorskip("transformers")
 import safetensors.numpy
 
 from offload_opt import llm
-from offload_opt.llm import dpo, reference
+from offload_opt.llm import dpo
 from offload_opt.llm.data import dataset
 from offload_opt.llm.data.encoding import Reading
+from offload_opt.llm.run import reference
 from tests.support import ROOT
 from tests.support.pretrained import (
     MODELS,

@@ -10,10 +10,11 @@ pytest.importorskip("transformers")
 from offload_opt import Placement, hardware
 from offload_opt._state import capacity
 from offload_opt._trainer import machine
-from offload_opt.llm import Settings, child, sizes, steps
+from offload_opt.llm import Settings, sizes
 from offload_opt.llm.console import InputError
+from offload_opt.llm.fitting import child, steps
 from offload_opt.llm.models import configs
-from offload_opt.llm.scoring import ByToken
+from offload_opt.llm.run.scoring import ByToken
 from offload_opt.llm.training import Training
 from tests.llm import settings
 from tests.support import published

@@ -10,7 +10,7 @@ import pyarrow.parquet
 from huggingface_hub import constants
 
 from offload_opt import llm
-from offload_opt.llm import preparing
+from offload_opt.llm.run import preparing
 from tests.llm import settings
 from tests.support.hub import NAME, serving
 from tests.support.pretrained import conversation, folder, write

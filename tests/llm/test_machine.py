@@ -9,7 +9,7 @@ import pytest
 from offload_opt._backends import cuda
 from offload_opt._hardware.chips import GIB
 from offload_opt._hardware.need import PREALLOCATE
-from offload_opt.llm import machine
+from offload_opt.llm.fitting import machine
 
 SHARE, LIMIT = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 DEFAULT = "OFFLOAD_OPT_DEFAULT_LIMIT_GB"

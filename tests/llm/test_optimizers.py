@@ -14,7 +14,7 @@ pytest.importorskip("transformers")
 import offload_opt
 from offload_opt import checkpoint
 from offload_opt.llm import InputError, finetune, muon, optimizers
-from offload_opt.llm.metrics import Metrics
+from offload_opt.llm.run.metrics import Metrics
 from tests.llm import settings
 from tests.support import assert_close, assert_equal
 

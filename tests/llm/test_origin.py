@@ -9,9 +9,9 @@ import pytest
 
 pytest.importorskip("transformers")
 from offload_opt import checkpoint
-from offload_opt.llm import claims
 from offload_opt.llm.console import InputError
-from offload_opt.llm.origin import Leg, Origin
+from offload_opt.llm.run import claims
+from offload_opt.llm.run.origin import Leg, Origin
 from tests.llm import settings
 from tests.support import ROOT
 

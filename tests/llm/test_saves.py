@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 pytest.importorskip("transformers")
-from offload_opt.llm import loop
 from offload_opt.llm.console import InputError
-from offload_opt.llm.saves import Saves
+from offload_opt.llm.run import loop
+from offload_opt.llm.run.saves import Saves
 
 
 def state(step):

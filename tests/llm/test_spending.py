@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import AbstractMesh
 
 from offload_opt import Placement
-from offload_opt.llm import spending
+from offload_opt.llm.fitting import spending
 from offload_opt.llm.training import Rows, Training
 from tests.support import published
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import re
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,8 +14,9 @@ from jax.sharding import AbstractMesh, Mesh
 
 import offload_opt
 from offload_opt import Estimate, Plan, hardware
-from offload_opt.llm import child, machine, muon, optimizers, processes, sizes, spending
+from offload_opt.llm import muon, optimizers, processes, sizes
 from offload_opt.llm.console import InputError, say
+from offload_opt.llm.fitting import child, machine, spending
 from offload_opt.llm.models import attention
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.objectives import Balancing
@@ -125,8 +125,7 @@ def _with_fp8(settings: Settings, model: Decoder, card: str, *, is_possible: boo
 
 def _has_fp8(device: Any) -> bool:
     """The CPU gives FP8's numbers, though not its speed."""
-    capability = re.findall(r"\d+", str(getattr(device, "compute_capability", "")))
-    return device.platform == "cpu" or tuple(map(int, capability)) >= (8, 9)
+    return device.platform == "cpu" or attention.capability_of(device) >= (8, 9)
 
 
 def _planned(settings: Settings, model: Decoder, rows: Rows, names: list[str] | None) -> _Found:

@@ -6,23 +6,16 @@ import sys
 import jax
 
 from offload_opt.checkpoint import CheckpointError
-from offload_opt.llm import (
-    claims,
-    config_file,
-    machine,
-    preparing,
-    processes,
-    reporting,
-    sizes,
-    steps,
-)
+from offload_opt.llm import config_file, processes, sizes
 from offload_opt.llm.api import Result
 from offload_opt.llm.console import InputError, printable
 from offload_opt.llm.data import dataset, showing
 from offload_opt.llm.declaring import as_flag
-from offload_opt.llm.job import Job
-from offload_opt.llm.origin import NAME, Origin
+from offload_opt.llm.fitting import machine, steps
 from offload_opt.llm.peft import adapting
+from offload_opt.llm.run import claims, preparing, reporting
+from offload_opt.llm.run.job import Job
+from offload_opt.llm.run.origin import NAME, Origin
 from offload_opt.llm.settings import Settings
 
 

@@ -13,7 +13,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog  # pyright: ignore
 
 from offload_opt.llm.console import one_line, say
-from offload_opt.llm.reporting import Wandb
+from offload_opt.llm.run.reporting import Wandb
 from offload_opt.llm.settings import Common
 
 _LINES = "metrics.jsonl"

@@ -11,32 +11,24 @@ from jax.sharding import Mesh
 
 from offload_opt import Trainer
 from offload_opt.checkpoint import CheckpointError
-from offload_opt.llm import (
-    config_file,
-    loop,
-    metrics,
-    optimizers,
-    preparing,
-    processes,
-    saves,
-    steps,
-    stopping,
-)
+from offload_opt.llm import config_file, optimizers, processes
 from offload_opt.llm.api import Result
 from offload_opt.llm.console import InputError, one_line, say
 from offload_opt.llm.data import dataset
+from offload_opt.llm.fitting import steps
 from offload_opt.llm.hub import export, loading, stored
 from offload_opt.llm.hub.pretrained import Pretrained
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.decoder import Decoder
 from offload_opt.llm.models.tensors import HEAD
-from offload_opt.llm.origin import Leg, Origin
 from offload_opt.llm.peft import adapting
-from offload_opt.llm.reference import Reference
+from offload_opt.llm.run import loop, metrics, preparing, saves, stopping
+from offload_opt.llm.run.origin import Leg, Origin
+from offload_opt.llm.run.reference import Reference
+from offload_opt.llm.run.scoring import ByPair, ByToken
+from offload_opt.llm.run.tuning import Tuning
 from offload_opt.llm.sampling import Sampler
-from offload_opt.llm.scoring import ByPair, ByToken
 from offload_opt.llm.settings import Settings
-from offload_opt.llm.tuning import Tuning
 
 _EVALUATED_BATCHES = 16
 """Where a whole tenth of the data is held out."""

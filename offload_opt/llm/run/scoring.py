@@ -14,10 +14,10 @@ import offload_opt
 from offload_opt.llm import dpo, processes
 from offload_opt.llm.console import is_leader
 from offload_opt.llm.data.dataset import Batch, Dataset, Rows
+from offload_opt.llm.fitting.steps import Fitted
 from offload_opt.llm.models.aliases import PyTree
 from offload_opt.llm.objectives import next_token_loss
-from offload_opt.llm.reference import Reference
-from offload_opt.llm.steps import Fitted
+from offload_opt.llm.run.reference import Reference
 
 _MICRO_BATCHES_A_CALL = 16
 """Weights on the host cross the link once a call, and this much work hides that."""

@@ -7,12 +7,12 @@ import pathlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
-from offload_opt.llm import migration
 from offload_opt.llm.console import InputError, one_line, say
 from offload_opt.llm.data import files
 from offload_opt.llm.declaring import as_flag
 from offload_opt.llm.hub import pretrained
-from offload_opt.llm.saves import Saves
+from offload_opt.llm.run import migration
+from offload_opt.llm.run.saves import Saves
 from offload_opt.llm.settings import Settings
 
 NAME = "run.json"

@@ -13,11 +13,12 @@ from typing import Generic, NoReturn, TypeVar
 import jax
 from tqdm import tqdm
 
-from offload_opt.llm import processes, saves
+from offload_opt.llm import processes
 from offload_opt.llm.console import InputError, Interrupted, say
-from offload_opt.llm.metrics import Metrics
 from offload_opt.llm.models.aliases import PyTree
-from offload_opt.llm.saves import Saves
+from offload_opt.llm.run import saves
+from offload_opt.llm.run.metrics import Metrics
+from offload_opt.llm.run.saves import Saves
 from offload_opt.llm.settings import Common
 
 _PROFILED_STEPS = 3

@@ -21,7 +21,7 @@ from offload_opt.llm.console import InputError, say
 _MAIN = """
 import pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
-from offload_opt.llm import child
+from offload_opt.llm.fitting import child
 child.serve(sys.stdin.buffer, sys.argv[1])
 """
 _Result = TypeVar("_Result")

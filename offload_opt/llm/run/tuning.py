@@ -6,17 +6,17 @@ import numpy as np
 import optax
 
 import offload_opt
-from offload_opt.llm import loop
 from offload_opt.llm.console import say
 from offload_opt.llm.data.dataset import Batch, Dataset
+from offload_opt.llm.fitting.steps import Fitted
 from offload_opt.llm.hub import loading
 from offload_opt.llm.models import lora
 from offload_opt.llm.models.aliases import PyTree
-from offload_opt.llm.origin import Leg
 from offload_opt.llm.peft import adapting
-from offload_opt.llm.scoring import ByPair, ByToken, Figures
+from offload_opt.llm.run import loop
+from offload_opt.llm.run.origin import Leg
+from offload_opt.llm.run.scoring import ByPair, ByToken, Figures
 from offload_opt.llm.settings import Settings
-from offload_opt.llm.steps import Fitted
 
 _CHECKED_ROWS = 16
 """Of those that are held out, to tell whether a state has diverged."""

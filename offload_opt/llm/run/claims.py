@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 import filelock
 
-from offload_opt.llm import origin, processes
+from offload_opt.llm import processes
 from offload_opt.llm.console import InputError
-from offload_opt.llm.origin import Origin
-from offload_opt.llm.saves import Saves
+from offload_opt.llm.run import origin
+from offload_opt.llm.run.origin import Origin
+from offload_opt.llm.run.saves import Saves
 from offload_opt.llm.settings import Settings
 
 _LOCK = "run.lock"
