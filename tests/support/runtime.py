@@ -18,7 +18,7 @@ def random_weights(shapes, seed=0):
     random = np.random.default_rng(seed)
 
     def one(path, x):
-        is_gain = any(word in jax.tree_util.keystr(path) for word in ("norm", "gain"))
+        is_gain = any(word in jax.tree_util.keystr(path) for word in ("norm", "gain", "scalar"))
         values = random.normal(float(is_gain), 0.05, x.shape)
         return values.astype(jnp.bfloat16).astype(np.float32)
 
