@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from offload_opt._flat import PyTree, label
+from offload_opt._flat import label
 from offload_opt._trainer.task import AnyMesh, Leaf
 
 
@@ -106,8 +106,3 @@ def _put(x: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
     # The copy is safe from a loader that refills its buffers while the step is still running.
     values = np.array(x, target.dtype)
     return jax.make_array_from_callback(values.shape, target.sharding, values.__getitem__)
-
-
-def mean(stacked: PyTree) -> PyTree:
-    """Over the micro-batches, which are along the first axis."""
-    return jax.tree.map(lambda x: jnp.mean(x, axis=0), stacked)

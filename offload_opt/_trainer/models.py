@@ -10,6 +10,8 @@ import jax.numpy as jnp
 
 from offload_opt._flat import PyTree, is_array
 
+_SET_BY_EVAL = ("deterministic", "use_running_average")
+
 
 class Skeleton(Protocol):
     """All of a model but its arrays. Those are its `weights`, and a list of the `rest`."""
@@ -33,6 +35,22 @@ def split(model: Any) -> tuple[Skeleton, PyTree, list[Any]]:
     others = {at: x for at, x in enumerate(leaves) if not is_array(x)}
     skeleton = _Tree(structure, tuple(map(_is_weight, leaves)), others)
     return skeleton, weights, skeleton.rest_of(model)
+
+
+def require_still(skeleton: Skeleton, frozen: Any, rest: list[Any]) -> None:
+    """After a call of a frozen model, whose `rest` is not kept: it would reuse one dropout mask."""
+    if not isinstance(skeleton, _Nnx):
+        return
+    from flax import nnx
+
+    # New arrays alone do not tell, since `nnx.scan` also renews those that it leaves as they were.
+    modes = (getattr(x, name, None) for _, x in nnx.iter_graph(frozen) for name in _SET_BY_EVAL)
+    is_training = any(mode is False for mode in modes)
+    if is_training and not all(map(operator.is_, split(frozen)[2], rest)):
+        raise ValueError(
+            "The frozen model changes its own state, as Dropout and BatchNorm do in training mode, "
+            "and such a change is not kept. Call its eval() before you pass it."
+        )
 
 
 class Mirror:
@@ -67,7 +85,8 @@ class Mirror:
         if len(leaves) != len(self._shown) or not all(map(operator.is_, leaves, self._shown)):
             raise ValueError(
                 "The model's weights were edited, and the Trainer has its own. Edit them after "
-                "reading trainer.params, and then call trainer.load(model) to train from those."
+                "reading trainer.params, and then call trainer.load(model) to start a new run from "
+                "them, or load(model, state=trainer.state, steps=trainer.steps) to go on with this."
             )
         return None if skeleton == self.skeleton else skeleton
 

@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from offload_opt import _compat
 from offload_opt._compiler.ir.graph import ancestors
 from offload_opt._compiler.tracing import trace
-from offload_opt._flat import PyTree
 from offload_opt._trainer import extra_args
 from offload_opt._trainer.placement import Placement
 from offload_opt._trainer.step import traced_by_layer
-from offload_opt._trainer.task import AnyMesh, Given, Task
+from offload_opt._trainer.task import AnyMesh, Task
 
 _NEAR_MISS = 1 / 8
 """Of the device. An update ahead of the forward pass holds a few more layers, and no more."""
@@ -44,13 +42,7 @@ class Work:
     def of(cls, task: Task, mesh: AnyMesh, *, rewrites_steps: bool) -> "Work":
         if task.is_step:
             return cls(rewrites_steps)
-
-        def typed(tree: PyTree, place: str) -> PyTree:
-            structs = jax.tree.map(lambda x: getattr(x, place)(mesh), tree)
-            return jax.tree.map(lambda x: _compat.abstract_type(x, _compat.DEVICE), structs)
-
-        params, frozen = typed((task.params, task.frozen), "as_weight")
-        given = Given(typed(task.rest, "as_a_whole"), frozen, typed(task.batch, "as_rows"))
+        params, given = task.traceable(mesh)
         _, traced = traced_by_layer(task, params, given)
         can_be_turned = traced.has_layers and not jax.tree.leaves(traced.results.rest)
         return cls(

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from offload_opt._flat import PyTree
 from offload_opt._jit.jitted import jit
 from offload_opt._optimizer.interrupts import uninterrupted
-from offload_opt._trainer import batches
 from offload_opt._trainer.step import Step
 from offload_opt._trainer.task import Given, Outcome
 from offload_opt._update_first import UpdateFirst
@@ -54,7 +52,7 @@ class Running:
         else:
             self.loop = _UpdateLast(step, params, state)
 
-    def step(self, frozen: Any, calls: Sequence[tuple]) -> Outcome:
+    def step(self, frozen: Any, calls: Sequence[tuple]) -> list[Outcome]:
         """One update, from the batch of each call. If it is interrupted, it is whole or undone."""
         rest, outcomes = self.rest, list[Outcome]()
         for batch in calls[:-1]:
@@ -64,21 +62,8 @@ class Running:
         with uninterrupted():
             outcomes.append(self.loop.step(Given(rest, frozen, calls[-1])))
             self.rest, self.steps = _renewed(rest, outcomes[-1]), self.steps + 1
-        return averaged(outcomes)
+        return outcomes
 
 
 def _renewed(rest: list[Any], outcome: Outcome) -> list[Any]:
     return [old if new is None else new for old, new in zip(rest, outcome.rest, strict=True)]
-
-
-def averaged(outcomes: Sequence[Outcome]) -> Outcome:
-    """The last of them, with the mean of all their losses and auxiliary outputs."""
-    if len(outcomes) == 1:
-        return outcomes[0]
-    loss, aux = _mean([(x.loss, x.aux) for x in outcomes])
-    return outcomes[-1]._replace(loss=loss, aux=aux)
-
-
-@jax.jit
-def _mean(trees: list[PyTree]) -> PyTree:
-    return batches.mean(jax.tree.map(lambda *xs: jnp.stack(xs), *trees))

@@ -19,7 +19,7 @@ from offload_opt._optimizer.pending import Pending
 from offload_opt._optimizer.summing import sum_gradients
 from offload_opt._optimizer.transform import OffloadedTransformation
 from offload_opt._state.transfers import abstract_state, to_device
-from offload_opt._trainer import batches, extra_args, weights
+from offload_opt._trainer import extra_args, weights
 from offload_opt._trainer.batches import Division
 from offload_opt._trainer.layerwise import Layerwise
 from offload_opt._trainer.placement import Placement
@@ -61,7 +61,10 @@ class Step:
         self.division = Division(placement.summed, each, self.goes_layer_by_layer)
 
     def outcome(self, params: PyTree, given: Given) -> Outcome:
-        """Of one call, averaged over its micro-batches. All its arrays must be on the device."""
+        """Of one call, whose arrays must all be on the device. The loss is its micro-batches' mean.
+
+        If it `goes_layer_by_layer`, the auxiliary outputs have those along a first axis.
+        """
         if not self.goes_layer_by_layer:
             return self.task.outcome(params, given)
         first = jax.tree.map(lambda x: x[0], given.batch)
@@ -71,7 +74,8 @@ class Step:
                 "The loss changes the model's state, so its micro-batches must go one after the "
                 f"other. Use a placement with summed={self.task.accumulate}."
             )
-        return batches.mean(layerwise(shared, given.batch))
+        of_each = layerwise(shared, given.batch)
+        return of_each._replace(loss=of_each.loss.mean(0))
 
     def _differentiate(self, params: PyTree, given: Given) -> tuple[Outcome, PyTree]:
         given, calls = given._replace(frozen=to_device(given.frozen)), self.placement.summed
@@ -150,7 +154,7 @@ class Step:
         if self.placement.update_first:
             carried = self._waiting_gradients()
         elif self.placement.summed > 1:
-            loss = Leaf((), jnp.float32, PartitionSpec()).as_a_whole(self.mesh)
+            loss = Leaf((), jnp.dtype(jnp.float32), PartitionSpec()).as_a_whole(self.mesh)
             carried = abstract_state(self.summing, self.summands(self.params, loss))
         batch = jax.tree.map(lambda x: self.division.abstract(x, self.mesh), self.task.batch)
         return self.params, self.state, carried, Given(self.rest, self.frozen, batch)

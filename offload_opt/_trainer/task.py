@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from offload_opt import _compat
 from offload_opt._compat import DEVICE_KIND, HOST_KIND
 from offload_opt._flat import PyTree, is_array
 from offload_opt._optimizer.transform import OffloadedTransformation, engine_of, offload
@@ -35,7 +36,8 @@ class Leaf:
     def of(cls, x: Any) -> "Leaf":
         if not (is_array(x) or isinstance(x, int | float)):
             raise TypeError(
-                f"A batch holds arrays or ShapeDtypeStructs, not {x!r:.60}. Close over it instead."
+                f"A batch holds arrays or ShapeDtypeStructs, not {x!r:.60}. Give one batch and not "
+                "its loader, leave out any text, and let the loss close over its options."
             )
         dtype = jax.dtypes.canonicalize_dtype(getattr(x, "dtype", type(x)), True)
         spec = getattr(getattr(x, "sharding", None), "spec", None)
@@ -43,7 +45,7 @@ class Leaf:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def as_weight(self, mesh: AnyMesh) -> jax.ShapeDtypeStruct:
         """Unless it has a spec, it is split along its largest axis that divides."""
@@ -106,11 +108,26 @@ class Task:
     extra_args: tuple[str, ...] = ()
     """The keywords that the optimizer's `update` needs."""
 
+    def traceable(self, mesh: AnyMesh) -> tuple[PyTree, "Given"]:
+        """The abstract arguments of `outcome`, for one micro-batch and all on the device."""
+
+        def typed(tree: PyTree, place: Callable[[Leaf, AnyMesh], jax.ShapeDtypeStruct]) -> PyTree:
+            structs = jax.tree.map(lambda x: place(x, mesh), tree)
+            return jax.tree.map(lambda x: _compat.abstract_type(x, _compat.DEVICE), structs)
+
+        params, frozen = typed((self.params, self.frozen), Leaf.as_weight)
+        rest, batch = typed(self.rest, Leaf.as_a_whole), typed(self.batch, Leaf.as_rows)
+        return params, Given(rest, frozen, batch)
+
     def call(self, fn: Callable[..., Any], params: PyTree, given: "Given") -> tuple[Any, Any]:
         """`fn`'s result, given the arguments that the loss takes; and the model that it got."""
         model = self.model.join(params, given.rest)
-        frozen = [self.frozen_model.join(*given.frozen)] if self.frozen_model else []
-        return fn(model, *frozen, *given.batch), model
+        if self.frozen_model is None:
+            return _called(fn, {"params": model}, given.batch), model
+        frozen = self.frozen_model.join(*given.frozen)
+        result = _called(fn, {"params": model, "frozen": frozen}, given.batch)
+        models.require_still(self.frozen_model, frozen, given.frozen[1])
+        return result, model
 
     def outcome(self, params: PyTree, given: "Given") -> Outcome:
         result, model = self.call(self.fn, params, given)
@@ -134,6 +151,16 @@ class Given(NamedTuple):
     rest: list[Any]
     frozen: Any
     batch: tuple[PyTree, ...]
+
+
+def _called(fn: Callable[..., Any], weights: dict[str, Any], batch: tuple[PyTree, ...]) -> Any:
+    try:
+        return fn(*weights.values(), *batch)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # It came from inside.
+            raise
+        names = [*weights, *(f"batch[{at}]" for at in range(len(batch)))]
+        raise TypeError(f"{error}. It is given ({', '.join(names)}).") from None
 
 
 def describe(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import os
 import sys
 from collections.abc import Callable
@@ -14,12 +15,12 @@ from offload_opt._flat import PyTree
 from offload_opt._jit.jitted import Jitted, jit
 from offload_opt._state.placing import place
 from offload_opt._state.transfers import to_device
-from offload_opt._trainer import batches, handover, models, picking, running
+from offload_opt._trainer import batches, handover, models, picking, results, running
 from offload_opt._trainer.batches import Division
 from offload_opt._trainer.placement import Placement
 from offload_opt._trainer.report import Plan
 from offload_opt._trainer.step import Step
-from offload_opt._trainer.task import Given, Outcome, describe, require_count
+from offload_opt._trainer.task import Given, describe, require_count
 
 _KEPT_FUNCTIONS = 8
 
@@ -106,6 +107,10 @@ class Trainer:
         )
         arrays = _arrays_of(params), _arrays_of(frozen)
         self._mesh = handover.mesh_for((arrays, batch))
+        with jax.set_mesh(self._mesh):
+            self._aux = results.checked_aux(self._task, self._mesh)
+            # Found now, so that a step never raises after its update.
+            self._axes_in_a_step = self._row_axes if accumulate > 1 else ()
         released = handover.released_bytes(arrays, self._mesh)
         picked, self.plan = picking.pick(self._task, strategy, self._mesh, released, progress)
         self._step = Step(self._task, picked, self._mesh)
@@ -116,8 +121,8 @@ class Trainer:
         self._loaded: tuple[PyTree, list[Any]] | None = None
         """The weights and the rest, until the optimizer's state is made."""
         self._running: running.Running | None = None
-        self._stored_as: tuple[str, int] | None = None
-        """The folder and the step of the last checkpoint that is known to be of this run."""
+        self._stored: tuple[str, list[Any]] | None = None
+        """The folder and the arrays of a checkpoint of this very step, if one is known."""
         self._compiled = functools.lru_cache(_KEPT_FUNCTIONS)(self._compile)
         self._say(f"offload_opt: {self!r}")
         self.load(*(x if _has_values(_arrays_of(x)) else None for x in (params, frozen)))
@@ -126,7 +131,10 @@ class Trainer:
         return f"Trainer with {self.placement}"
 
     def step(self, *batch: PyTree) -> Any:
-        """One update. Returns what the loss returns, averaged over the micro-batches."""
+        """One update. Returns what the loss returns, put together from the micro-batches.
+
+        An auxiliary output that has a value for each row gets all the rows. The rest are averaged.
+        """
         if self._mirror.as_it_is_now():
             raise ValueError(
                 "The model has changed since the Trainer was made, as by model.eval(). Undo that, "
@@ -134,13 +142,16 @@ class Trainer:
             )
         with jax.set_mesh(self._mesh):
             calls = self._step.division.divide(batch, self._task.batch, self._mesh)
-            outcome = self._started().step(self._frozen_arrays(), calls)
-        self.gradient_norm = outcome.gradient_norm
+            outcomes = self._started().step(self._frozen_arrays(), calls)
+            self._stored = None
+            stacked = self._step.goes_layer_by_layer
+            loss, aux = results.combined(outcomes, self._axes_in_a_step, stacked=stacked)
+        self.gradient_norm = outcomes[-1].gradient_norm
         if self._mirror.is_mutable:
             # While an update waits the model gets no values, since they would be out of date.
             abstract = self._step.params, self._step.rest
             self._mirror.show(*abstract if self.placement.update_first else self._weights())
-        return self._returned(outcome)
+        return self._returned(loss, aux)
 
     def evaluate(self, *batch: PyTree, fn: Callable[..., Any] | None = None) -> Any:
         """What `step` would return, with no update, wherever the weights live.
@@ -157,7 +168,8 @@ class Trainer:
             division = Division(batches.count_in(batch, self._task.batch), 1, stacked=False)
             calls = division.divide(batch, self._task.batch, self._mesh)
             outcomes = [run(weights, Given(rest, frozen, x)) for x in calls]
-            return self._returned(running.averaged(outcomes))
+            axes = self._row_axes if len(outcomes) > 1 else ()
+            return self._returned(*results.combined(outcomes, axes, stacked=False))
 
     @property
     def params(self) -> Any:
@@ -191,15 +203,20 @@ class Trainer:
         """How many updates the weights have had, with those before a `restore`."""
         return self._running.steps if self._running else 0
 
-    def load(self, params: Any = None, frozen: Any = None, *, state: PyTree = None) -> None:
+    def load(
+        self, params: Any = None, frozen: Any = None, *, state: PyTree = None, steps: int = 0
+    ) -> None:
         """Takes over other weights of the same shapes. New `params` start a new run.
 
         Arrays that are already placed as the attributes `params` and `frozen` show do not move.
-        `state` is the optimizer's for those `params`, from anywhere. By default it starts afresh.
+        `state` is the optimizer's for those `params`, from anywhere, and `steps` is how many
+        updates it has had. By default it starts afresh.
         """
         step, own, others = self._step, _arrays_of(params), _arrays_of(frozen)
         if params is None and state is not None:
             raise ValueError("A state needs the params that it belongs to.")
+        if type(steps) is not int or steps < 0 or (steps and state is None):
+            raise ValueError("steps must be a whole number from 0, and needs the state after them.")
         if params is not None:
             handover.require_like(own, (step.params, step.rest), "params")
         if frozen is not None:
@@ -214,21 +231,21 @@ class Trainer:
             self._mirror = models.Mirror(self._task.model, params)
             self._begin(*handover.take(own, targets, consumes=consumes, is_donated=True))
         if state is not None:
-            self._start(place(step.tx, state, self._weights()[0]), steps=0)
+            self._start(place(step.tx, state, self._weights()[0]), steps=steps)
 
     def save(self, folder: str | os.PathLike[str], *, keep: int = 2) -> None:
         """Writes a checkpoint named after `steps`, and deletes all but the latest `keep`.
 
         It needs the `checkpoint` extra. Frozen weights are left out. Every process must call it.
-        If it has just saved this step there, or restored it from there, it does nothing.
+        If it has just saved these arrays there, or restored them from there, it does nothing.
         """
         from offload_opt import checkpoint
 
         with jax.set_mesh(self._mesh), checkpoint.Manager(folder, keep=keep) as saves:
-            loop, here = self._started().loop, (os.fspath(folder), self.steps)
-            if (self._stored_as, saves.latest_step) != (here, self.steps):
-                saves.save(self.steps, _stored(loop.params, loop.state, self._weights()[1]))
-            self._stored_as = here
+            tree = self._to_store()
+            if saves.latest_step != self.steps or not self._is_stored(folder, tree):
+                saves.save(self.steps, tree)
+            self._stored = os.fspath(folder), jax.tree.leaves(tree)
 
     def restore(self, folder: str | os.PathLike[str], step: int | None = None) -> int:
         """Goes on from the latest checkpoint in `folder`, or from `step`. Returns `steps`.
@@ -249,7 +266,7 @@ class Trainer:
             return self.steps
         with jax.set_mesh(self._mesh), checkpoint.Manager(folder) as saves:
             step = (saves.latest_step or 0) if step is None else step
-            target = _stored(self._step.params, self._step.state, self._step.rest)
+            target = _as_stored(self._step.params, self._step.state, self._step.rest)
             is_replacing = self._loaded and handover.is_large(self._loaded)
             if is_replacing and step in saves.steps and saves.holds(target):
                 # They are untrained, and there may be no room for the stored ones beside them.
@@ -258,11 +275,21 @@ class Trainer:
             found = saves.restore(target, step)
             self._begin(found["params"], found.get("variables", []))
             self._start(found["opt_state"], steps=step)
-            self._stored_as = os.fspath(folder), step
+            self._stored = os.fspath(folder), jax.tree.leaves(self._to_store())
         return self.steps
 
+    def _to_store(self) -> dict[str, PyTree]:
+        loop = self._started().loop
+        return _as_stored(loop.params, loop.state, self._weights()[1])
+
+    def _is_stored(self, folder: str | os.PathLike[str], tree: PyTree) -> bool:
+        """The step's number cannot tell, since the state may be edited between steps."""
+        if self._stored is None or self._stored[0] != os.fspath(folder):
+            return False
+        return all(map(operator.is_, self._stored[1], jax.tree.leaves(tree)))
+
     def _begin(self, weights: PyTree, rest: list[Any]) -> None:
-        self._loaded, self._running, self._stored_as = (weights, rest), None, None
+        self._loaded, self._running, self._stored = (weights, rest), None, None
         self._mirror.show(weights, rest)
 
     def _start(self, state: PyTree, *, steps: int) -> running.Running:
@@ -298,8 +325,12 @@ class Trainer:
 
         return jit(evaluate)
 
-    def _returned(self, outcome: Outcome) -> Any:
-        return (outcome.loss, outcome.aux) if self._task.has_aux else outcome.loss
+    @functools.cached_property
+    def _row_axes(self) -> results.RowAxes:
+        return results.row_axes(self._task, self._aux, self._mesh)
+
+    def _returned(self, loss: jax.Array, aux: PyTree) -> Any:
+        return (loss, aux) if self._task.has_aux else loss
 
 
 def _arrays_of(model: Any) -> tuple[PyTree, list[Any]] | None:
@@ -310,5 +341,5 @@ def _has_values(tree: PyTree) -> bool:
     return not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree))
 
 
-def _stored(params: PyTree, state: PyTree, rest: list[Any]) -> dict[str, PyTree]:
+def _as_stored(params: PyTree, state: PyTree, rest: list[Any]) -> dict[str, PyTree]:
     return {"params": params, "opt_state": state} | ({"variables": rest} if rest else {})

@@ -130,3 +130,56 @@ def test_edited_weights_are_never_overwritten():
         trainer.step(BATCHES[0])
     trainer.load(model)
     assert trainer.step(BATCHES[0]) == 0
+
+
+@each_strategy
+def test_a_run_goes_on_after_an_edit(strategy):
+    model = Scanned()
+    trainer = Trainer(loss, model, CLIPPED, BATCHES[0], strategy=strategy)
+    trainer.step(BATCHES[0])
+    trainer.params.layers.kernel.set_value(jnp.zeros((3, 256, 256)))
+    trainer.load(model, state=trainer.state, steps=trainer.steps)
+    assert float(trainer.step(BATCHES[0])) < 1e-2
+    assert trainer.steps == int(optax.tree.get(trainer.state, "count")) == 2
+
+
+def test_a_loss_that_closes_over_the_model_is_refused():
+    model = nnx.Linear(256, 256, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="closes over"):
+        Trainer(lambda _, x: loss(model, x), model, CLIPPED, BATCHES[0])
+
+
+class ScannedWithState(nnx.Module):
+    def __init__(self):
+        self.layers = nnx.vmap(lambda _: Stateful())(jnp.arange(3))
+
+    __call__ = Scanned.__call__
+
+
+@each_strategy
+@pytest.mark.parametrize("kind", [Stateful, ScannedWithState])
+def test_a_frozen_model_may_hold_state_that_stays_as_it_is(kind, strategy):
+    def distilling(model, teacher, x):
+        return jnp.square(model(x) - teacher(x)).mean()
+
+    teacher, x = kind(), BATCHES[0]
+    with pytest.raises(ValueError, match=r"frozen model.*eval\(\)"):
+        Trainer(distilling, Scanned(), CLIPPED, x, frozen=teacher, strategy=strategy)
+    teacher.eval()
+    want = float(distilling(Scanned(), teacher, x))
+    trainer = Trainer(distilling, Scanned(), CLIPPED, x, frozen=teacher, strategy=strategy)
+    assert float(trainer.step(x)) == pytest.approx(want, rel=1e-5)
+
+
+def test_a_part_of_a_model_is_trained_with_its_dropout():
+    def of_parts(trained, base, x):
+        return loss(nnx.merge(graph, trained, base), x)
+
+    rngs = nnx.Rngs(0)
+    linear = nnx.LoRALinear(256, 256, lora_rank=4, rngs=rngs)
+    model = nnx.Sequential(linear, nnx.Dropout(0.5, rngs=rngs))
+    graph, trained, base = nnx.split(model, (nnx.LoRAParam, nnx.RngState), ...)
+    trainer = Trainer(of_parts, trained, optax.sgd(0.0, momentum=0.9), BATCHES[0], frozen=base)
+    losses = [float(trainer.step(BATCHES[0])) for _ in range(2)]
+    assert losses == pytest.approx([float(loss(model, BATCHES[0])) for _ in range(2)], rel=1e-5)
+    assert sorted(x.shape for x in jax.tree.leaves(trainer.state)) == [(4, 256), (256, 4)]

@@ -148,6 +148,19 @@ def test_a_run_resumes_under_another_placement(tmp_path):
     assert second.steps == 3
 
 
+@pytest.mark.parametrize("strategy", ["resident", "host"])
+def test_saving_a_step_again_never_drops_an_edit(tmp_path, strategy):
+    tx = optax.chain(CLIPPED, optax.inject_hyperparams(optax.scale)(1.0))
+    trainer = Trainer(loss, START, tx, BATCHES[0], strategy=strategy)
+    trainer.step(BATCHES[0])
+    trainer.save(tmp_path)
+    trainer.restore(tmp_path)
+    trainer.save(tmp_path)
+    trainer.state[1].hyperparams["step_size"] = jnp.float32(0.5)
+    with pytest.raises(checkpoint.CheckpointError, match="already has steps"):
+        trainer.save(tmp_path)
+
+
 def test_a_refused_restore_leaves_large_weights_alone(monkeypatch, tmp_path):
     other = Trainer(lambda w, x: (w * x).sum(), np.ones(2, "f4"), CLIPPED, np.ones(2, "f4"))
     other.save(tmp_path)
