@@ -8,11 +8,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+import jax
 import optax
 from jax.sharding import AbstractMesh
 
 from offload_opt._hardware import chips
-from offload_opt._optimizer.transform import offload
 from offload_opt._trainer import largest, plan, search
 from offload_opt._trainer.estimate import Estimate
 from offload_opt._trainer.machine import Limits
@@ -21,7 +21,7 @@ from offload_opt._trainer.report import Plan
 from offload_opt._trainer.task import Task, describe
 from offload_opt._units import printable
 from offload_opt.llm import muon, training
-from offload_opt.llm.declaring import setting
+from offload_opt.llm.declaring import as_flag, setting
 from offload_opt.llm.models import attention, configs
 from offload_opt.llm.models.config import LIMITS
 from offload_opt.llm.models.decoder import Decoder
@@ -37,6 +37,7 @@ OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {
     "muon": lambda: optax.contrib.muon(1e-4),
 }
 _MOST_SEQUENCES = 2**16
+_OF_A_MODEL = ("largest", "batch", "seq_len", "remat", "separate_layers")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +77,14 @@ class Flags:
     def __post_init__(self) -> None:
         if bool(self.model) == bool(self.step):
             raise ValueError("Give either --model, or --step for a loss of your own.")
-        if self.step and self.largest:
-            raise ValueError("--largest needs --model: it cannot resize your own step.")
+        if self.step and (flag := self.first_set(*_OF_A_MODEL)):
+            raise ValueError(f"{flag} needs --model: it cannot change a loss of your own.")
         if not (self.target or self.device_memory):
             raise ValueError("Name a chip with --target, or give a GPU's --device-memory.")
+
+    def first_set(self, *names: str) -> str | None:
+        """The flag of the first of these fields that does not have its default."""
+        return next((as_flag(x) for x in names if getattr(self, x) != getattr(Flags, x)), None)
 
     def limits(self) -> Limits:
         axes = _axes(self.mesh) if self.mesh else None
@@ -121,8 +126,7 @@ def _optimizer(args: Flags) -> optax.GradientTransformation:
     inner = OPTIMIZERS[args.optimizer]()
     if args.optimizer == "muon" and not (args.step or args.separate_layers):
         inner = muon.on_stacks(1e-4)
-    inner = optax.chain(optax.clip_by_global_norm(1.0), inner) if args.clip else inner
-    return offload(inner, master_dtype=None if args.dtype == "float32" else "float32")
+    return optax.chain(optax.clip_by_global_norm(1.0), inner) if args.clip else inner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,8 +166,14 @@ def _own_task(args: Flags) -> Task:
     if not isinstance(parts, tuple) or len(parts) not in (3, 4):
         raise TypeError(contract)
     loss, params, batch = parts[:3]
+    if len(parts) == 4 and (flag := args.first_set("optimizer", "clip")):
+        raise ValueError(f"{args.step} returns its own optimizer. Leave out {flag}.")
     tx = parts[3] if len(parts) == 4 else _optimizer(args)
-    return describe("plan", loss, params, tx, [batch], accumulate=args.accumulate)
+    task = describe("plan", loss, params, tx, [batch], accumulate=args.accumulate)
+    has_bfloat16 = any(x.dtype == "bfloat16" for x in jax.tree.leaves(task.params))
+    if args.dtype == "bfloat16" and not has_bfloat16:
+        raise ValueError(f"--dtype does not cast your own weights. Cast them in {args.step}.")
+    return task
 
 
 def _largest(

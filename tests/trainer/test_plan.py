@@ -83,6 +83,27 @@ def own_step():
     )
 
 
+def own_step_and_optimizer():
+    return *own_step(), optax.adam(1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--batch=4", "--batch needs --model"),
+        ("--seq-len=64", "--seq-len needs --model"),
+        ("--largest", "--largest needs --model"),
+        ("--dtype=bfloat16", "does not cast your own weights"),
+        ("--clip", "returns its own optimizer"),
+    ],
+)
+def test_no_flag_is_ignored_for_a_users_step(capsys, monkeypatch, flag, words):
+    monkeypatch.setattr(targets, "has_compiler", lambda _: True)
+    step = f"--step={__name__}:own_step_and_optimizer"
+    status, _, err = run(capsys, "plan", step, "--target=h100", flag)
+    assert (status, words in err) == (2, True)
+
+
 @pytest.mark.compiler("cuda")
 @pytest.mark.slow
 def test_json_for_a_users_step_on_a_mesh(capsys):
