@@ -55,6 +55,9 @@ def finetune(*, config: str | os.PathLike[str] | None = None, **settings: Any) -
 
         from_file = None if config is None else config_file.read(config)
         chosen = Settings.of(settings, from_file)
+        if config and from_file and config_file.is_of_another_run(config, chosen.out):
+            # Or a run that is repeated would write over the exports of the first.
+            chosen = Settings.of(settings, config_file.without_exports(from_file))
         from offload_opt.llm.run import command  # Slow, so bad settings are refused first.
 
         return command.run(chosen)

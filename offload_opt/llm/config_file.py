@@ -12,6 +12,7 @@ from offload_opt.llm.console import InputError, one_line
 from offload_opt.llm.settings import Cluster, Settings
 
 NAME = "settings.yaml"
+RUN_RECORD = "run.json"
 _LARGEST = 2**20
 
 
@@ -33,6 +34,17 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise InputError(f"{path} sets {repeated[0]} twice. Several values go in a list: [a, b].")
     return declaring.checked(Settings, found, f"{path}: ")
+
+
+def is_of_another_run(path: str | os.PathLike[str], out: pathlib.Path) -> bool:
+    """Whether a run wrote this file, in another folder than `out`."""
+    file = pathlib.Path(path).expanduser().resolve()
+    is_of_a_run = file.name == NAME and file.with_name(RUN_RECORD).exists()
+    return is_of_a_run and file.parent != out.resolve()
+
+
+def without_exports(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in values.items() if name not in ("export", "export_adapter")}
 
 
 def values_of(settings: Settings) -> dict[str, Any]:

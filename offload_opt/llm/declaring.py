@@ -15,7 +15,7 @@ import os
 import pathlib
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from offload_opt.llm.console import InputError
@@ -109,7 +109,7 @@ def checked(record: type, given: Mapping[Any, object], source: str = "") -> dict
     fields, found = declared(record), {}
     for key, value in given.items():
         if (name := str(key).replace("-", "_")) not in fields:
-            (nearest,) = difflib.get_close_matches(name, fields, n=1, cutoff=0)
+            nearest = _nearest(name, fields)
             raise InputError(f"{source}{key!r:.40} is not a setting. The nearest is {nearest}.")
         if value is None:
             continue
@@ -118,6 +118,12 @@ def checked(record: type, given: Mapping[Any, object], source: str = "") -> dict
         except ValueError as error:
             raise InputError(f"{source}{name}: {error}.") from None
     return found
+
+
+def _nearest(name: str, known: Collection[str]) -> str:
+    """Initials count first, as `lr` for `learning_rate`."""
+    by_initials = [x for x in known if "".join(word[0] for word in x.split("_")) == name]
+    return (by_initials or difflib.get_close_matches(name, known, n=1, cutoff=0))[0]
 
 
 def add_flags(parser: argparse.ArgumentParser, record: type) -> None:

@@ -45,6 +45,13 @@ def test_a_run_begins_with_the_loss_that_its_adapter_ended_with(common, first, t
     assert not any(np.array_equal(old[key], new[key]) for key in old)
 
 
+def test_a_repeated_run_leaves_the_first_ones_export_alone(first, tmp_path):
+    before = (first.export_adapter / ADAPTER_WEIGHTS).read_bytes()
+    again = llm.finetune(config=first.folder / "settings.yaml", out=tmp_path / "run", steps=1)
+    assert again.export_adapter is None
+    assert (first.export_adapter / ADAPTER_WEIGHTS).read_bytes() == before
+
+
 @pytest.mark.parametrize(
     "change", [{"lora_alpha": 4}, {"lora_target_modules": "q_proj"}, {"lora_modules_to_save": []}]
 )

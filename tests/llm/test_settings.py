@@ -39,6 +39,7 @@ def test_a_flag_overrides_the_file_and_its_rival_there(from_file):
     ("text", "message"),
     [
         ("lerning_rate: 1", "The nearest is learning_rate"),
+        ("lr: 1", "The nearest is learning_rate"),
         ("seq_len: 0", "run.yaml: seq_len: must be 1 or more"),
         ("steps: 1.5", "a whole number"),
         ("lora: true", "a whole number"),

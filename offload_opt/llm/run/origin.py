@@ -7,6 +7,7 @@ import pathlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
+from offload_opt.llm.config_file import RUN_RECORD
 from offload_opt.llm.console import InputError, one_line, say
 from offload_opt.llm.data import files
 from offload_opt.llm.declaring import as_flag
@@ -15,7 +16,7 @@ from offload_opt.llm.run import migration
 from offload_opt.llm.run.saves import Saves
 from offload_opt.llm.settings import Settings
 
-NAME = "run.json"
+NAME = RUN_RECORD
 _FIXED = (
     *("field", "column", "last_answer_only", "beta", "chat_template"),
     *("lora", "lora_alpha", "lora_target_modules", "lora_modules_to_save", "from_adapter"),
