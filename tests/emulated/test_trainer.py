@@ -51,6 +51,21 @@ def test_an_optimizer_that_reads_the_loss(name, strategy, accumulate):
     runtime.assert_moved_alike(params, want[1], START, 1e-3)
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("summed", [1, 2])
+def test_outputs_for_each_row(summed):
+    def with_rows(params, tokens):
+        return loss(params, tokens), params["embed"][tokens[:, 0]]
+
+    placement = dataclasses.replace(STRATEGIES["weights"], activations="host", summed=summed)
+    options = {"accumulate": 4, "has_aux": True, "strategy": placement}
+    trainer = Trainer(with_rows, START, runtime.CLIPPED, BATCHES[0], **options)
+    losses, rows = zip(*map(trainer.step, BATCHES), strict=True)
+    np.testing.assert_array_equal(rows[0], START["embed"][BATCHES[0, :, 0]])
+    np.testing.assert_allclose(losses, expected()[0], rtol=1e-3)
+    runtime.assert_moved_alike(jax.tree.map(np.array, trainer.params), expected()[1], START, 1e-3)
+
+
 def test_frozen_and_trained_weights_on_the_hosts_of_two_cards():
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
     frozen = {name: START[name] for name in ("embed", "gain")}

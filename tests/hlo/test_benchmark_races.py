@@ -45,7 +45,12 @@ def checked_own_loss(card, strategy, follows_the_loss):
     if follows_the_loss:
         adamw = optax.chain(adamw, optax.contrib.reduce_on_plateau())
     batch = jax.ShapeDtypeStruct((own_loss.ROWS, own_loss.LENGTH + 1), "int32")
-    task = describe("plan", own_loss.loss, own_loss.parameters(), adamw, [batch], accumulate=32)
+
+    def with_rows(params, tokens):
+        return own_loss.loss(params, tokens), tokens.max(axis=1)
+
+    options = {"accumulate": 32, "has_aux": True}
+    task = describe("plan", with_rows, own_loss.parameters(), adamw, [batch], **options)
     route = {"activations": "host", "update_first": not follows_the_loss}
     placement = dataclasses.replace(STRATEGIES[strategy], **route)
     step = Step(task, placement, target.mesh)
