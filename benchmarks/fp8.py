@@ -1,11 +1,12 @@
 """The held-out loss of a short fine-tune with FP8, beside the same one in bfloat16. Executed.
 
-Any device will do: the CPU gives FP8's numbers, though not its speed. The text is this manual.
+Any device will do: the CPU gives FP8's numbers, though not its speed. The text is the language
+reference that comes with Python, so it needs no download.
 """
 
 import argparse
 import functools
-import pathlib
+from pydoc_data.topics import topics
 
 import numpy as np
 import optax
@@ -14,14 +15,13 @@ import offload_opt
 from benchmarks import tables
 from offload_opt import llm
 
-_MANUAL = pathlib.Path(__file__).parents[1] / "docs"
 _LENGTH, _ROWS_A_STEP, _HELD_OUT = 96, 2, 8
 
 
 def held_out_losses(name: str, steps: int, seeds: int, *, fp8: bool) -> list[float]:
     """Before training, and then after the run of each seed, which picks its rows."""
     files = llm.open_model(name)
-    lines = (x for path in sorted(_MANUAL.glob("*.md")) for x in path.read_text().splitlines(True))
+    lines = (line for topic in topics.values() for line in topic.splitlines(keepends=True))
     tokens = np.array([token for line in lines for token in files.tokenizer.encode(line)], np.int32)
     rows = tokens[: len(tokens) - len(tokens) % (_LENGTH + 1)].reshape(-1, _LENGTH + 1)
     rows = np.random.default_rng(0).permutation(rows)
