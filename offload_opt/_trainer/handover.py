@@ -66,9 +66,20 @@ def take(tree: PyTree, targets: PyTree, *, consumes: bool, is_donated: bool) -> 
                 x.delete()
             continue
         if is_donated and not is_last_use:
-            x = snapshot(x) if known.is_on_host(x) else x.copy()
+            x = _copy(x)
         placed.append(_relabelled(x, target))
     return jax.tree.structure(targets).unflatten(placed)
+
+
+def copied_if_small(tree: PyTree) -> PyTree:
+    """For arrays that are in place already, and that a step will donate."""
+    if is_large(tree):
+        return tree
+    return jax.tree.map(lambda x: _copy(x) if isinstance(x, jax.Array) else x, tree)
+
+
+def _copy(x: jax.Array) -> Any:
+    return snapshot(x) if known.is_on_host(x) else x.copy()
 
 
 def _is_there(x: Any, target: jax.ShapeDtypeStruct) -> bool:

@@ -110,7 +110,7 @@ class Trainer:
         with jax.set_mesh(self._mesh):
             self._aux = results.checked_aux(self._task, self._mesh)
             # Found now, so that a step never raises after its update.
-            self._axes_in_a_step = self._row_axes if accumulate > 1 else ()
+            self._shapes_in_a_step = self._row_shapes if accumulate > 1 else ()
         released = handover.released_bytes(arrays, self._mesh)
         picked, self.plan = picking.pick(self._task, strategy, self._mesh, released, progress)
         self._step = Step(self._task, picked, self._mesh)
@@ -145,7 +145,7 @@ class Trainer:
             outcomes = self._started().step(self._frozen_arrays(), calls)
             self._stored = None
             stacked = self._step.goes_layer_by_layer
-            loss, aux = results.combined(outcomes, self._axes_in_a_step, stacked=stacked)
+            loss, aux = results.combined(outcomes, self._shapes_in_a_step, stacked=stacked)
         self.gradient_norm = outcomes[-1].gradient_norm
         if self._mirror.is_mutable:
             # While an update waits the model gets no values, since they would be out of date.
@@ -168,8 +168,8 @@ class Trainer:
             division = Division(batches.count_in(batch, self._task.batch), 1, stacked=False)
             calls = division.divide(batch, self._task.batch, self._mesh)
             outcomes = [run(weights, Given(rest, frozen, x)) for x in calls]
-            axes = self._row_axes if len(outcomes) > 1 else ()
-            return self._returned(*results.combined(outcomes, axes, stacked=False))
+            shapes = self._row_shapes if len(outcomes) > 1 else ()
+            return self._returned(*results.combined(outcomes, shapes, stacked=False))
 
     @property
     def params(self) -> Any:
@@ -215,8 +215,8 @@ class Trainer:
         step, own, others = self._step, _arrays_of(params), _arrays_of(frozen)
         if params is None and state is not None:
             raise ValueError("A state needs the params that it belongs to.")
-        if type(steps) is not int or steps < 0 or (steps and state is None):
-            raise ValueError("steps must be a whole number from 0, and needs the state after them.")
+        if (steps := operator.index(steps)) < 0 or (steps and state is None):
+            raise ValueError("steps must be 0 or more, and needs the state after those steps.")
         if params is not None:
             handover.require_like(own, (step.params, step.rest), "params")
         if frozen is not None:
@@ -231,7 +231,8 @@ class Trainer:
             self._mirror = models.Mirror(self._task.model, params)
             self._begin(*handover.take(own, targets, consumes=consumes, is_donated=True))
         if state is not None:
-            self._start(place(step.tx, state, self._weights()[0]), steps=steps)
+            placed = place(step.tx, state, self._weights()[0])
+            self._start(handover.copied_if_small(placed), steps=steps)
 
     def save(self, folder: str | os.PathLike[str], *, keep: int = 2) -> None:
         """Writes a checkpoint named after `steps`, and deletes all but the latest `keep`.
@@ -241,11 +242,12 @@ class Trainer:
         """
         from offload_opt import checkpoint
 
+        self._mirror.as_it_is_now()  # So that no edit is left out.
         with jax.set_mesh(self._mesh), checkpoint.Manager(folder, keep=keep) as saves:
             tree = self._to_store()
             if saves.latest_step != self.steps or not self._is_stored(folder, tree):
                 saves.save(self.steps, tree)
-            self._stored = os.fspath(folder), jax.tree.leaves(tree)
+            self._stored = os.path.abspath(folder), jax.tree.leaves(tree)
 
     def restore(self, folder: str | os.PathLike[str], step: int | None = None) -> int:
         """Goes on from the latest checkpoint in `folder`, or from `step`. Returns `steps`.
@@ -275,7 +277,7 @@ class Trainer:
             found = saves.restore(target, step)
             self._begin(found["params"], found.get("variables", []))
             self._start(found["opt_state"], steps=step)
-            self._stored = os.fspath(folder), jax.tree.leaves(self._to_store())
+            self._stored = os.path.abspath(folder), jax.tree.leaves(self._to_store())
         return self.steps
 
     def _to_store(self) -> dict[str, PyTree]:
@@ -284,7 +286,7 @@ class Trainer:
 
     def _is_stored(self, folder: str | os.PathLike[str], tree: PyTree) -> bool:
         """The step's number cannot tell, since the state may be edited between steps."""
-        if self._stored is None or self._stored[0] != os.fspath(folder):
+        if self._stored is None or self._stored[0] != os.path.abspath(folder):
             return False
         return all(map(operator.is_, self._stored[1], jax.tree.leaves(tree)))
 
@@ -326,8 +328,8 @@ class Trainer:
         return jit(evaluate)
 
     @functools.cached_property
-    def _row_axes(self) -> results.RowAxes:
-        return results.row_axes(self._task, self._aux, self._mesh)
+    def _row_shapes(self) -> results.RowShapes:
+        return results.row_shapes(self._task, self._aux, self._mesh)
 
     def _returned(self, loss: jax.Array, aux: PyTree) -> Any:
         return (loss, aux) if self._task.has_aux else loss

@@ -122,12 +122,14 @@ def test_evaluation_follows_the_models_mode():
     assert trainer.steps == 2
 
 
-def test_edited_weights_are_never_overwritten():
+def test_edited_weights_are_never_overwritten(tmp_path):
     model = Scanned()
     trainer = Trainer(loss, model, optax.sgd(0.0), BATCHES[0])
     model.layers.kernel[...] *= 0
     with pytest.raises(ValueError, match=r"edited.*load"):
         trainer.step(BATCHES[0])
+    with pytest.raises(ValueError, match=r"edited.*load"):
+        trainer.save(tmp_path)
     trainer.load(model)
     assert trainer.step(BATCHES[0]) == 0
 

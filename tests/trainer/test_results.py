@@ -63,3 +63,28 @@ def test_what_cannot_be_joined_is_refused_before_any_step(aux, words):
 def test_a_loss_of_other_arguments_is_told_what_it_gets():
     with pytest.raises(TypeError, match=r"given \(params, frozen, batch\[0\]\)"):
         Trainer(loss, LAYERS, SGD, X, frozen=LAYERS, has_aux=True)
+
+
+@pytest.mark.parametrize("accumulate", [1, 8])
+def test_one_row_may_be_squeezed_and_a_key_returned(accumulate):
+    def with_key(layers, x, key):
+        return loss(layers, x)[0], (x[:, :1].squeeze(), x[:, :2].squeeze(), key)
+
+    key, options = jax.random.key(0), {"has_aux": True, "accumulate": accumulate}
+    trainer = Trainer(with_key, LAYERS, SGD, X[:8], key, strategy="host", **options)
+    assert_close(trainer.evaluate(X[:11], key)[1][:2], (X[:11, 0], X[:11, :2]), 0, 0)
+    *rows, returned = trainer.step(X[:8], key)[1]
+    assert_close(rows, [X[:8, 0], X[:8, :2]], 0, 0)
+    assert (returned.shape, returned.dtype) == ((), key.dtype)
+
+
+def test_a_loss_may_pass_through_a_ref():
+    def through_a_ref(layers, x):
+        total = jax.new_ref(jnp.zeros(()))
+        total[...] += loss(layers, x)[0]
+        return total[...]
+
+    trainer = Trainer(through_a_ref, LAYERS, SGD, X)
+    with pytest.warns(UserWarning, match="cannot move into its scans"):
+        trainer.step(X)
+    assert_close(trainer.params, LAYERS - 0.1 * jax.grad(through_a_ref)(LAYERS, X), 1e-4, 1e-6)

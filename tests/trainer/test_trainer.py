@@ -155,10 +155,20 @@ def test_saving_a_step_again_never_drops_an_edit(tmp_path, strategy):
     trainer.step(BATCHES[0])
     trainer.save(tmp_path)
     trainer.restore(tmp_path)
-    trainer.save(tmp_path)
+    trainer.save(f"{tmp_path}/")
     trainer.state[1].hyperparams["step_size"] = jnp.float32(0.5)
     with pytest.raises(checkpoint.CheckpointError, match="already has steps"):
         trainer.save(tmp_path)
+
+
+def test_a_small_run_can_be_copied_to_another_trainer():
+    first, second = trainer_for("host"), trainer_for("host")
+    losses = [float(first.step(BATCHES[0]))]
+    second.load(first.params, state=first.state, steps=np.int64(first.steps))
+    for trainer in (second, first):
+        later, *arrays = run(trainer, BATCHES[1:])
+        assert_plain_optaxs((losses + later, *arrays))
+        assert trainer.steps == 3
 
 
 def test_a_refused_restore_leaves_large_weights_alone(monkeypatch, tmp_path):
