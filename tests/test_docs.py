@@ -153,7 +153,7 @@ def documented():
     )
     for module in modules:
         for name in sorted(set(module.__all__) - WITHOUT_EXAMPLES):
-            marks = [pytest.mark.compiler("cuda")] if name == "plan" else []
+            marks = [pytest.mark.compiler("cuda")] if name in ("plan", "Plan", "Estimate") else []
             yield pytest.param(getattr(module, name), id=f"{module.__name__}.{name}", marks=marks)
 
 

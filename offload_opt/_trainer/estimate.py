@@ -10,7 +10,15 @@ from offload_opt._units import format_bytes
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """One strategy on one target. A figure is None where the compiler gave none."""
+    """One strategy on one target. A figure is None where the compiler gave none.
+
+    Example:
+      >>> params, batch = jnp.ones((512, 512)), jnp.ones((8, 512))
+      >>> loss, adam = lambda params, batch: (batch @ params).sum(), optax.adam(1e-3)
+      >>> row = offload_opt.plan(loss, params, adam, batch, target="H100", strategy="stream").best
+      >>> row.fits, row.placement.state, row.sources["device_peak"]
+      (True, 'stream', 'compiler')
+    """
 
     strategy: str
     """`"resident"` (no offload), `"stream"`, `"host"`, or another in docs/api.md."""

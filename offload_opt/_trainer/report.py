@@ -17,7 +17,15 @@ _BAR = 20
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """Print it for a table."""
+    """What a search found, with a row for each strategy that it tried. Print it for a table.
+
+    Example:
+      >>> params, batch = jnp.ones((512, 512)), jnp.ones((8, 512))
+      >>> loss, adam = lambda params, batch: (batch @ params).sum(), optax.adam(1e-3)
+      >>> found = offload_opt.plan(loss, params, adam, batch, target="H100", strategy="host")
+      >>> found.recommended, found.to_dict()["devices"]
+      ('host', 1)
+    """
 
     target: str
     devices: int
