@@ -24,7 +24,7 @@ BATCHES = np.random.default_rng(0).integers(0, TINY.vocab, (3, 2, 4))
 
 @pytest.mark.parametrize(("devices", "weights"), [(1, "device"), (2, "host")])
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(9)
 def test_the_numbers_are_plain_optaxs(name, devices, weights):
     form, mesh = FORMS[name], make_mesh(data=devices)
     start = form.stored(runtime.random_weights(TINY.parameters()))

@@ -36,6 +36,7 @@ def train(loss, tx, params, jit=offload_opt.jit):
     return params
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("name", "model", "options", "devices"),
     [
@@ -59,6 +60,7 @@ def test_results_are_optaxs_and_stay_on_the_host(name, model, options, devices):
     assert_close(evaluate(got), model.loss(want, TOKENS))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("bits", [None, 8])
 def test_with_masters_under_either_jit(bits):
     model = scanned.Model(dtype="bfloat16", width=32)

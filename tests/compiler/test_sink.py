@@ -67,7 +67,7 @@ def assert_same_training(model, inner, params=None, **options):
     ids=str,
 )
 @pytest.mark.parametrize("mode", ["host", "stream"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 def test_no_gradient_exists_whole(changes, mode):
     model = Model(**changes)
     assert "exist whole" not in assert_same_training(model, ADAM, mode=mode)
@@ -77,7 +77,7 @@ def test_no_gradient_exists_whole(changes, mode):
 
 @pytest.mark.parametrize("gradients", ["device", "host"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_each_kind_of_optimizer(name, gradients):
     with with_limits(smallest_group=64, largest_whole_leaf=1024, smallest_piece=512):
         assert_same_training(Model(logs="norm"), OPTIMIZERS[name], gradients=gradients)
@@ -131,6 +131,7 @@ def placed(model, devices, weights):
     return offload_opt.to_host(params, min_size=0) if weights == "host" else params
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("weights", ["device", "host"])
 @pytest.mark.parametrize("also_reads", ["whole", "carry", "across"])
 def test_a_stack_that_is_also_read_in_another_way_keeps_its_old_values(also_reads, weights):
@@ -139,6 +140,7 @@ def test_a_stack_that_is_also_read_in_another_way_keeps_its_old_values(also_read
     assert "inside the backward pass" in text
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("changes", "name", "options", "devices", "weights"),
     [

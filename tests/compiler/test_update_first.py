@@ -47,6 +47,7 @@ def finished(training):
 _QUICK = ("clipped", "clipped if finite", "lamb", "frozen", "accumulating")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "name",
     [pytest.param(x, marks=[pytest.mark.exhaustive] * (x not in _QUICK)) for x in OPTIMIZERS],
@@ -56,6 +57,7 @@ def test_any_optimizer_trains_as_in_the_ordinary_loop(name):
     assert_close(finished(started(Model(), tx)), ordinary(Model(), OPTIMIZERS[name]), 2e-3, 2e-5)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("model", "options", "weights", "devices"),
     [

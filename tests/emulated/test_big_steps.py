@@ -53,6 +53,7 @@ def case(layer, weights="device", devices=1, *, scanned=True, first=False, rare=
     return pytest.param(layer, weights, devices, scanned, first, options, id=name, marks=marks)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("layer", "weights", "devices", "scanned", "first", "options"),
     [

@@ -52,7 +52,7 @@ def training_step(model, tx):
 
 
 @pytest.mark.parametrize("strategy", ["host", "stream", "gradients", "weights", "8bit"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_explain_counts_the_bytes_that_cross_the_link(strategy):
     rng = np.random.default_rng(0)
     params = jax.tree.map(

@@ -77,6 +77,7 @@ def check(run):
     runtime.assert_moved_alike(got, want, start, tolerance=0.1)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "run",
     [

@@ -26,7 +26,7 @@ def checked(_, name, size):
     return found.races, found.by_kernels / count
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("name", llama_steps.ROWS)
 def test_no_row_has_a_race(compiler, name):
     assert compiler(checked, "H100", name, "small")[0] == set()

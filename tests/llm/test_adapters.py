@@ -81,6 +81,7 @@ def test_a_bfloat16_export_keeps_what_only_the_masters_hold(name, bits):
     assert not end[start == 0].any()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "method", [("--lora", 2, "--offload=none"), ("--offload=weights",)], ids=str

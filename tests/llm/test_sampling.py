@@ -31,7 +31,7 @@ def assert_as_in_training(model, weights, samples):
 
 
 @pytest.mark.parametrize("name", sorted(x.name for x in MODELS.iterdir()))
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_every_family_samples_with_the_log_probs_that_it_trains_with(name):
     model, weights = made(name)
     samples = Sampler(model, new_tokens=9, prompt_tokens=11)(weights, PROMPTS, KEY)

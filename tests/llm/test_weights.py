@@ -41,6 +41,7 @@ def test_longrope_has_other_factors_within_the_original_context():
     assert_close(logits[0, :, :16], np.load(MODELS / "phi3/short_logits.npy"), atol=2e-5)
 
 
+@pytest.mark.sampled(3)
 @EACH_MODEL
 def test_gradients_are_transformers(path):
     model, params = load(path)

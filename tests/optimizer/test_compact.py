@@ -46,6 +46,7 @@ REFUSED = OTHER_GRADIENTS | CALL_THE_LOSS
 SAMPLE = {"adamw", "lion", "adafactor", "contrib.schedule_free_adamw", "MultiSteps", "lookahead"}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "name",
     [
@@ -113,7 +114,7 @@ def test_nan_reaches_what_it_does_in_optax_and_a_skipped_step_changes_nothing():
         ("adamw", scanned.Model(width=8, layers=8, axis=1)),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_inside_the_backward_pass_it_gives_what_it_gives_outside(name, model):
     tx = compact(scanned.OPTIMIZERS[name], gradients="host")
     got, want = (model.train(tx, jit=jit)[0] for jit in (offload_opt.jit, jax.jit))

@@ -26,6 +26,7 @@ def stepper(name, tx):
     return step
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", optimizers.factories())
 def test_matches_plain_optax(name):
     inner = optimizers.build(name)

@@ -39,6 +39,7 @@ def assert_same_state(got, want):
             assert jnp.abs(jnp.float32(x) - y).max() <= jnp.abs(y).max() / 50
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_wrapped_state_goes_to_8_bits_and_back(name):
     wide, narrow = WRAPPERS[name](None), WRAPPERS[name](8)

@@ -58,6 +58,7 @@ def run(tx, params, state):
     return params, state
 
 
+@pytest.mark.sampled(3)
 @both_axis_types
 @pytest.mark.parametrize("mode", ["host", "stream"])
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -47,6 +47,7 @@ def placement(strategy, **route):
     return dataclasses.replace(STRATEGIES[strategy], **route)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "strategy", [placement("gradients", **BOTH), placement("host", summed=3)], ids=str
 )

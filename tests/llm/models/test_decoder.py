@@ -31,6 +31,7 @@ def naive():
     return jax.jit(jax.value_and_grad(loss_of(plain)))(WEIGHTS, TOKENS)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("pieces", "devices"),
     [
@@ -156,6 +157,7 @@ def test_bad_settings_are_refused(change):
         dataclasses.replace(MODEL, **change)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("block", [1024, 5])
 def test_a_packed_record_has_the_loss_that_it_has_alone(block):
     model, records = (

@@ -50,7 +50,7 @@ def made(name):
 
 
 @EACH
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(10)
 def test_packed_records_on_a_mesh_in_pieces_are_the_records_alone(name):
     (model, weights), mesh = made(name), make_mesh(data=2)
     packed, segments = TOKENS.copy(), np.tile(np.repeat([1, 2], [6, 7]), (4, 1))

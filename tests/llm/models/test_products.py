@@ -58,6 +58,7 @@ def test_fp8_keeps_zeros_and_shows_an_overflow():
     assert not np.isfinite(product_and_gradients(x, w, gradient, True)[2]).all()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "model",
     [
