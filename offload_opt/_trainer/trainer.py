@@ -20,7 +20,7 @@ from offload_opt._trainer.batches import Division
 from offload_opt._trainer.placement import Placement
 from offload_opt._trainer.report import Plan
 from offload_opt._trainer.step import Step
-from offload_opt._trainer.task import Given, describe, require_count
+from offload_opt._trainer.task import Given, Outcome, describe, require_count
 
 _KEPT_FUNCTIONS = 8
 
@@ -109,8 +109,8 @@ class Trainer:
         self._mesh = handover.mesh_for((arrays, batch))
         with jax.set_mesh(self._mesh):
             self._aux = results.checked_aux(self._task, self._mesh)
-            # Found now, so that a step never raises after its update.
-            self._shapes_in_a_step = self._row_shapes if accumulate > 1 else ()
+            if accumulate > 1:  # Found now, so that a step never raises after its update.
+                _ = self._row_shapes
         released = handover.released_bytes(arrays, self._mesh)
         picked, self.plan = picking.pick(self._task, strategy, self._mesh, released, progress)
         self._step = Step(self._task, picked, self._mesh)
@@ -144,14 +144,13 @@ class Trainer:
             calls = self._step.division.divide(batch, self._task.batch, self._mesh)
             outcomes = self._started().step(self._frozen_arrays(), calls)
             self._stored = None
-            stacked = self._step.goes_layer_by_layer
-            loss, aux = results.combined(outcomes, self._shapes_in_a_step, stacked=stacked)
+            returned = self._returned(outcomes, stacked=self._step.goes_layer_by_layer)
         self.gradient_norm = outcomes[-1].gradient_norm
         if self._mirror.is_mutable:
             # While an update waits the model gets no values, since they would be out of date.
             abstract = self._step.params, self._step.rest
             self._mirror.show(*abstract if self.placement.update_first else self._weights())
-        return self._returned(loss, aux)
+        return returned
 
     def evaluate(self, *batch: PyTree, fn: Callable[..., Any] | None = None) -> Any:
         """What `step` would return, with no update, wherever the weights live.
@@ -168,8 +167,7 @@ class Trainer:
             division = Division(batches.count_in(batch, self._task.batch), 1, stacked=False)
             calls = division.divide(batch, self._task.batch, self._mesh)
             outcomes = [run(weights, Given(rest, frozen, x)) for x in calls]
-            shapes = self._row_shapes if len(outcomes) > 1 else ()
-            return self._returned(*results.combined(outcomes, shapes, stacked=False))
+            return self._returned(outcomes, stacked=False)
 
     @property
     def params(self) -> Any:
@@ -331,7 +329,9 @@ class Trainer:
     def _row_shapes(self) -> results.RowShapes:
         return results.row_shapes(self._task, self._aux, self._mesh)
 
-    def _returned(self, loss: jax.Array, aux: PyTree) -> Any:
+    def _returned(self, outcomes: list[Outcome], *, stacked: bool) -> Any:
+        shapes = self._row_shapes if stacked or len(outcomes) > 1 else ()
+        loss, aux = results.combined(outcomes, shapes, stacked=stacked)
         return (loss, aux) if self._task.has_aux else loss
 
 
