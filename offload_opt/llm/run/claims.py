@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import filelock
 
 from offload_opt.llm import processes
+from offload_opt.llm.config_file import RUN_RECORD
 from offload_opt.llm.console import InputError
-from offload_opt.llm.run import origin
 from offload_opt.llm.run.origin import Origin
 from offload_opt.llm.run.saves import Saves
 from offload_opt.llm.settings import Settings
@@ -57,7 +57,7 @@ def _claim(settings: Settings, ours: Origin, locks: contextlib.ExitStack) -> pat
         out = _first_open(settings.out, ours, locks)
     if (stored := Origin.read(out, ours)) and (difference := ours.difference(stored)):
         raise InputError(
-            f"{out} holds a run with {difference}, as {out / origin.NAME} shows. Choose "
+            f"{out} holds a run with {difference}, as {out / RUN_RECORD} shows. Choose "
             "another --out, or delete that file to go on from its weights."
         )
     return out

@@ -15,7 +15,7 @@ from offload_opt.llm.fitting import machine, steps
 from offload_opt.llm.peft import adapting
 from offload_opt.llm.run import claims, preparing, reporting
 from offload_opt.llm.run.job import Job
-from offload_opt.llm.run.origin import NAME, Origin
+from offload_opt.llm.run.origin import Origin
 from offload_opt.llm.settings import Settings
 
 
@@ -67,7 +67,8 @@ def _require_the_same_everywhere(values: dict[str, object]) -> None:
 
 def _as_a_run_would(settings: Settings) -> Settings:
     """With the settings of the run that `--out` names, if this command would resume that."""
-    if not ("out" in settings.decided and settings.text and (settings.out / NAME).exists()):
+    record = settings.out / config_file.RUN_RECORD
+    if not ("out" in settings.decided and settings.text and record.exists()):
         return settings
     ours = Origin.of(settings)
     if (stored := Origin.read(settings.out, ours)) and not ours.difference(stored):

@@ -16,7 +16,6 @@ from offload_opt.llm.run import migration
 from offload_opt.llm.run.saves import Saves
 from offload_opt.llm.settings import Settings
 
-NAME = RUN_RECORD
 _FIXED = (
     *("field", "column", "last_answer_only", "beta", "chat_template"),
     *("lora", "lora_alpha", "lora_target_modules", "lora_modules_to_save", "from_adapter"),
@@ -99,23 +98,24 @@ class Origin:
     @classmethod
     def read(cls, out: pathlib.Path, asked: "Origin") -> Self | None:
         """None if the folder has no checkpoint, or no note of where that came from."""
-        if not ((out / NAME).exists() and Saves(out).latest):
+        if not ((out / RUN_RECORD).exists() and Saves(out).latest):
             return None
         try:
-            fields = migration.upgraded(json.loads((out / NAME).read_bytes()), vars(asked))
+            fields = migration.upgraded(json.loads((out / RUN_RECORD).read_bytes()), vars(asked))
             fields["legs"] = tuple(Leg(*leg) for leg in fields["legs"])
             found = cls(**fields)
             found.recorded()
         except (AttributeError, LookupError, SyntaxError, TypeError, ValueError) as error:
             raise InputError(
-                f"{out / NAME} is damaged: {one_line(error)}. Delete it to go on from the weights."
+                f"{out / RUN_RECORD} is damaged: {one_line(error)}. Delete it to go on from the "
+                "weights."
             ) from None
         return found
 
     def write(self, out: pathlib.Path) -> None:
         draft = out / "run.tmp"
         draft.write_text(json.dumps(dataclasses.asdict(self)))
-        draft.replace(out / NAME)
+        draft.replace(out / RUN_RECORD)
 
     def with_settings(self, settings: Settings) -> Self:
         """Once they are all chosen."""
