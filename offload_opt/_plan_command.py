@@ -84,7 +84,10 @@ class Flags:
 
     def first_set(self, *names: str) -> str | None:
         """The flag of the first of these fields that does not have its default."""
-        return next((as_flag(x) for x in names if getattr(self, x) != getattr(Flags, x)), None)
+        for name in names:
+            if (value := getattr(self, name)) != getattr(Flags, name):
+                return as_flag(f"no_{name}" if value is False else name)
+        return None
 
     def limits(self) -> Limits:
         axes = _axes(self.mesh) if self.mesh else None

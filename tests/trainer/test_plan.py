@@ -92,6 +92,7 @@ def own_step_and_optimizer():
     [
         ("--batch=4", "--batch needs --model"),
         ("--seq-len=64", "--seq-len needs --model"),
+        ("--no-remat", "--no-remat needs --model"),
         ("--largest", "--largest needs --model"),
         ("--dtype=bfloat16", "does not cast your own weights"),
         ("--clip", "returns its own optimizer"),
