@@ -67,7 +67,7 @@ def assert_same_training(model, inner, params=None, **options):
     ids=str,
 )
 @pytest.mark.parametrize("mode", ["host", "stream"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_no_gradient_exists_whole(changes, mode):
     model = Model(**changes)
     assert "exist whole" not in assert_same_training(model, ADAM, mode=mode)

@@ -40,7 +40,7 @@ def test_no_kernel_reads_across_the_link_and_nothing_races_at_full_size(compiler
     assert by_kernels <= 0.5
 
 
-def checked_own_loss(card, strategy, follows_the_loss):
+def checked_own_loss(card, strategy, follows_the_loss, has_aux):
     target, adamw = Target(card), optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5))
     if follows_the_loss:
         adamw = optax.chain(adamw, optax.contrib.reduce_on_plateau())
@@ -49,8 +49,8 @@ def checked_own_loss(card, strategy, follows_the_loss):
     def with_rows(params, tokens):
         return own_loss.loss(params, tokens), tokens.max(axis=1)
 
-    options = {"accumulate": 32, "has_aux": True}
-    task = describe("plan", with_rows, own_loss.parameters(), adamw, [batch], **options)
+    loss, params = with_rows if has_aux else own_loss.loss, own_loss.parameters()
+    task = describe("plan", loss, params, adamw, [batch], accumulate=32, has_aux=has_aux)
     route = {"activations": "host", "update_first": not follows_the_loss}
     placement = dataclasses.replace(STRATEGIES[strategy], **route)
     step = Step(task, placement, target.mesh)
@@ -64,7 +64,10 @@ def checked_own_loss(card, strategy, follows_the_loss):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", ["gradients", "weights"])
 @pytest.mark.parametrize("follows_the_loss", [False, True])
-def test_a_users_loss_that_goes_layer_by_layer_has_no_race(compiler, strategy, follows_the_loss):
-    found, by_kernels = compiler(checked_own_loss, "RTX4090", strategy, follows_the_loss)
+@pytest.mark.parametrize("has_aux", [False, True])
+def test_a_users_loss_that_goes_layer_by_layer_has_no_race(
+    compiler, strategy, follows_the_loss, has_aux
+):
+    found, by_kernels = compiler(checked_own_loss, "RTX4090", strategy, follows_the_loss, has_aux)
     assert found == set()
     assert by_kernels <= 0.5
