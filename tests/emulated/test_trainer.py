@@ -66,6 +66,17 @@ def test_outputs_for_each_row(summed):
     runtime.assert_moved_alike(jax.tree.map(np.array, trainer.params), expected()[1], START, 1e-3)
 
 
+def test_host_state_is_copied_to_another_trainer():
+    first, second = (
+        Trainer(loss, START, runtime.CLIPPED, BATCHES[0], strategy=Placement(state="host"))
+        for _ in range(2)
+    )
+    first.step(BATCHES[0])
+    second.load(first.params, state=first.state, steps=first.steps)
+    for trainer in (second, first):
+        runtime.assert_moved_alike(run(trainer, BATCHES[1:])[1], expected()[1], START, 1e-3)
+
+
 def test_frozen_and_trained_weights_on_the_hosts_of_two_cards():
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
     frozen = {name: START[name] for name in ("embed", "gain")}
