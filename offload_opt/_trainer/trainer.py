@@ -20,7 +20,7 @@ from offload_opt._trainer.batches import Division
 from offload_opt._trainer.placement import Placement
 from offload_opt._trainer.report import Plan
 from offload_opt._trainer.step import Step
-from offload_opt._trainer.task import Given, Outcome, describe, require_count
+from offload_opt._trainer.task import Given, Outcome, Task, describe, require_count
 
 _KEPT_FUNCTIONS = 8
 
@@ -107,10 +107,11 @@ class Trainer:
         )
         arrays = _arrays_of(params), _arrays_of(frozen)
         self._mesh = handover.mesh_for((arrays, batch))
+        self._row_axes = functools.lru_cache(_KEPT_FUNCTIONS)(self._find_row_axes)
         with jax.set_mesh(self._mesh):
-            self._aux = results.checked_aux(self._task, self._mesh)
+            results.require_trainable(self._task, self._mesh)
             if accumulate > 1:  # Found now, so that a step never raises after its update.
-                _ = self._row_shapes
+                self._row_axes(None)
         released = handover.released_bytes(arrays, self._mesh)
         picked, self.plan = picking.pick(self._task, strategy, self._mesh, released, progress)
         self._step = Step(self._task, picked, self._mesh)
@@ -144,7 +145,7 @@ class Trainer:
             calls = self._step.division.divide(batch, self._task.batch, self._mesh)
             outcomes = self._started().step(self._frozen_arrays(), calls)
             self._stored = None
-            returned = self._returned(outcomes, stacked=self._step.goes_layer_by_layer)
+            returned = self._returned(outcomes, None, stacked=self._step.goes_layer_by_layer)
         self.gradient_norm = outcomes[-1].gradient_norm
         if self._mirror.is_mutable:
             # While an update waits the model gets no values, since they would be out of date.
@@ -159,7 +160,8 @@ class Trainer:
         or `fn(params, frozen, *batch)` instead, compiled, on the whole batch and of any shape.
         An NNX model is run in the mode that it is in, so call its `eval()` to turn dropout off.
         """
-        run = self._compiled(fn, self._mirror.as_it_is_now())
+        model = self._mirror.as_it_is_now()
+        run = self._compiled(fn, model)
         with jax.set_mesh(self._mesh):
             (weights, rest), frozen = self._weights(), self._frozen_arrays()
             if fn is not None:
@@ -167,7 +169,7 @@ class Trainer:
             division = Division(batches.count_in(batch, self._task.batch), 1, stacked=False)
             calls = division.divide(batch, self._task.batch, self._mesh)
             outcomes = [run(weights, Given(rest, frozen, x)) for x in calls]
-            return self._returned(outcomes, stacked=False)
+            return self._returned(outcomes, model, stacked=False)
 
     @property
     def params(self) -> Any:
@@ -314,8 +316,12 @@ class Trainer:
             raise RuntimeError("This Trainer has no frozen weights yet. Call load(frozen=...).")
         return self._frozen
 
+    def _task_of(self, model: models.Skeleton | None) -> Task:
+        """`model` is given where it is in another mode than the one that is trained."""
+        return dataclasses.replace(self._task, model=model or self._task.model)
+
     def _compile(self, fn: Callable[..., Any] | None, model: models.Skeleton | None) -> Jitted:
-        task = dataclasses.replace(self._task, model=model or self._task.model)
+        task = self._task_of(model)
 
         def evaluate(params: PyTree, given: Given) -> Any:
             params, given = to_device(params), given._replace(frozen=to_device(given.frozen))
@@ -325,13 +331,14 @@ class Trainer:
 
         return jit(evaluate)
 
-    @functools.cached_property
-    def _row_shapes(self) -> results.RowShapes:
-        return results.row_shapes(self._task, self._aux, self._mesh)
+    def _find_row_axes(self, model: models.Skeleton | None) -> results.RowAxes:
+        return results.row_axes(self._task_of(model), self._mesh)
 
-    def _returned(self, outcomes: list[Outcome], *, stacked: bool) -> Any:
-        shapes = self._row_shapes if stacked or len(outcomes) > 1 else ()
-        loss, aux = results.combined(outcomes, shapes, stacked=stacked)
+    def _returned(
+        self, outcomes: list[Outcome], model: models.Skeleton | None, *, stacked: bool
+    ) -> Any:
+        axes = self._row_axes(model) if stacked or len(outcomes) > 1 else ()
+        loss, aux = results.combined(outcomes, axes, stacked=stacked)
         return (loss, aux) if self._task.has_aux else loss
 
 

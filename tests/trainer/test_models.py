@@ -122,6 +122,18 @@ def test_evaluation_follows_the_models_mode():
     assert trainer.steps == 2
 
 
+def test_a_model_may_return_other_outputs_in_eval_mode():
+    def with_aux(model, x):
+        y = model(x)
+        return y.mean(), {"rows": y[:, 0]} if model.layers[1].deterministic else {"mean": y.mean()}
+
+    rngs, x = nnx.Rngs(0), BATCHES[0]
+    model = nnx.Sequential(nnx.Linear(256, 256, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    trainer = Trainer(with_aux, model, CLIPPED, x, accumulate=2, has_aux=True)
+    model.eval()
+    assert_close(trainer.evaluate(x), with_aux(model, x), 1e-4, 1e-5)
+
+
 def test_edited_weights_are_never_overwritten(tmp_path):
     model = Scanned()
     trainer = Trainer(loss, model, optax.sgd(0.0), BATCHES[0])

@@ -46,6 +46,20 @@ def test_rows_keep_their_order_on_a_mesh(explicit, summed):
     assert_close(trainer.step(x), loss(LAYERS, X), 1e-4, 1e-5)
 
 
+@pytest.mark.parametrize("summed", [1, 4])
+def test_rows_of_another_length_than_the_examples_keep_their_shape(summed):
+    def of_tokens(layers, tokens):
+        x = jnp.asarray(X)[tokens]
+        return loss(layers, x.mean(1))[0], x[..., 0]
+
+    tokens = np.random.default_rng(2).integers(0, len(X), (8, 6))
+    options = {"accumulate": 4, "has_aux": True, "strategy": Placement(state="host", summed=summed)}
+    trainer = Trainer(of_tokens, LAYERS, SGD, tokens[:, :3], **options)
+    for batch in (tokens, tokens[:, :2]):
+        for run in (trainer.evaluate, trainer.step):
+            np.testing.assert_array_equal(run(batch)[1], X[batch, 0], strict=True)
+
+
 @pytest.mark.parametrize(
     ("aux", "words"),
     [(lambda x: x @ x.T, "cannot be put together"), (lambda x: x.reshape(4, 256), "only 4 rows")],
