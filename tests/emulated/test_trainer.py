@@ -3,7 +3,9 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from offload_opt import STRATEGIES, Placement, Trainer
@@ -49,6 +51,20 @@ def test_an_optimizer_that_reads_the_loss(name, strategy, accumulate):
     (losses, params, _), want = run(trainer), plain_run(loss, START, optimizer, BATCHES, extra)
     np.testing.assert_allclose(losses, want[0], rtol=1e-3)
     runtime.assert_moved_alike(params, want[1], START, 1e-3)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("strategy", ["host", "stream", "weights"])
+def test_a_line_search_on_master_weights(strategy):
+    def of_rounded(params, tokens):
+        return loss(optax.tree.cast(optax.tree.cast(params, jnp.bfloat16), jnp.float32), tokens)
+
+    (lbfgs, extra), narrow = READING_THE_LOSS["lbfgs"], optax.tree.cast(START, jnp.bfloat16)
+    start = optax.tree.cast(narrow, jnp.float32)
+    trainer = Trainer(of_rounded, narrow, lbfgs, BATCHES[0], strategy=strategy)
+    (losses, _, state), want = run(trainer), plain_run(of_rounded, start, lbfgs, BATCHES, extra)
+    np.testing.assert_allclose(losses, want[0], rtol=1e-3)
+    runtime.assert_moved_alike(state.master.weights, want[1], start, 1e-2)
 
 
 @pytest.mark.sampled(2)

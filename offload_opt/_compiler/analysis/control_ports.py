@@ -1,6 +1,6 @@
 """Finds which operands and results of control flow should be in host memory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from itertools import compress
 
 from offload_opt._compiler.analysis import rules
@@ -30,6 +30,24 @@ def find(graph: Graph, ports: Ports) -> dict[Node, Ports]:
             found[node] = Ports(inputs, outputs)
             on_host.update(compress(node.outputs, outputs))
     return found
+
+
+def carrying_only_state(found: Mapping[Node, Ports], state: Set[Value]) -> dict[Node, Ports]:
+    """Moves to the device each carry that does not start as `state` that is on the host already.
+
+    XLA aborts on a host carry that starts as a host call's result and is written in pieces, and on
+    the gradients that a line search carries.
+    """
+    kept, on_host = dict[Node, Ports](), set(state)
+    for node, ports in found.items():
+        inputs, outputs = list(ports.inputs), list(ports.outputs)
+        if node.bodies:
+            for result, position in enumerate(control_flow.carry_positions(node)):
+                if node.inputs[position] not in on_host:
+                    outputs[result] = inputs[position] = False
+            on_host.update(compress(node.outputs, outputs))
+        kept[node] = Ports(inputs, outputs)
+    return kept
 
 
 def host_results(found: Mapping[Node, Ports]) -> set[Value]:

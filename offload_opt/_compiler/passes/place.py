@@ -22,7 +22,7 @@ _LANE_ELEMENTS = 2**16
 
 
 def place(update: Update, backend: Backend) -> Placement:
-    placed = _with_tasks(_with_fewest_bytes_crossing(update), backend)
+    placed = _with_tasks(_with_fewest_bytes_crossing(update, backend), backend)
     hosted = [task.nodes for task in placed.tasks if not placed.host.isdisjoint(task.nodes)]
     if update.strategy.mode == "auto":
         choices = [_choice(nodes, placed) for nodes in hosted]
@@ -35,11 +35,15 @@ def place(update: Update, backend: Backend) -> Placement:
     return dataclasses.replace(placed, host=placed.host.difference(*streamed))
 
 
-def _with_fewest_bytes_crossing(update: Update) -> Placement:
+def _with_fewest_bytes_crossing(update: Update, backend: Backend) -> Placement:
     graph, ports, strategy = update.graph, update.ports, update.strategy
     on_state = control_ports.find(graph, ports) if strategy.control_flow != "device" else {}
     inside = [node for node in on_state if node.bodies and _goes_inside(node, strategy)]
     around = {node: found for node, found in on_state.items() if node not in inside}
+    if backend.rewrites_steps:
+        # A gradient that waits on the host is an operand like state, but may not be overwritten.
+        state = set(update.state) - update.facts.gradients - update.facts.kept
+        around = control_ports.carrying_only_state(around, state)
     movable = list(filter(rules.is_array_elementwise, graph.nodes))
     return Placement(update, min_cut.host_nodes(graph, ports, around, inside, movable), around)
 
